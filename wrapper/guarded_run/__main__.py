@@ -1,0 +1,5 @@
+import sys
+
+from guarded_run.cli.main import main
+
+sys.exit(main())

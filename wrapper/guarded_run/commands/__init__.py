@@ -1,0 +1,1 @@
+"""A launch command as data: launchers, frameworks, corrections and checks. Pure."""

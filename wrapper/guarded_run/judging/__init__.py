@@ -1,0 +1,1 @@
+"""Observations to a verdict and a root cause. Pure."""

@@ -1,0 +1,1 @@
+"""Samples of the ranks and the machine: stacks, counters, GPUs, checkpoints."""

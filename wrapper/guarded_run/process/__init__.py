@@ -1,0 +1,1 @@
+"""Launching, relaying, tailing and stopping the job on this machine."""

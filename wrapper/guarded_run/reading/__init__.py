@@ -1,0 +1,1 @@
+"""Bytes to observations: rules, progress and rank prefixes. Pure."""

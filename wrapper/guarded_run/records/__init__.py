@@ -1,0 +1,1 @@
+"""The run folder: journal, summaries, output copies, redaction and notifications."""

@@ -1,0 +1,174 @@
+"""Keeps secrets, and text that a terminal would act on, out of what the guard writes or sends."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
+from itertools import pairwise
+from typing import Any
+
+import msgspec
+
+MASK = "[redacted]"
+_SHORTEST_KNOWN_SECRET = 6  # masking every "1" or "true" would ruin the records
+
+# A name ends in one of these words. "tokenizer", "max_tokens" and "eos_token" are not secrets.
+_SECRET_NAME = (
+    r"(?:token|secret|passw(?:or)?d|passphrase|credentials?|pwd"
+    r"|(?:api|access|secret|private|auth|account|wandb|license|storage|encryption|hub|openai)[-_.]?key)"
+    r"(?:[-_]?(?:id|value|base))?"
+)
+_HARMLESS_NAME = (
+    r"(?i)(?:^|[-_.])(?:[be]o[sdt]|pad|unk|sep|cls|mask|stop|start|end|special|image|video|audio|per|next|new"
+    r"|last|first|placeholder|initializer|instance|class|max|num|unexpected)[-_]?token(?:[-_]?id)?$"
+    r"|^(?:old)?pwd$|token[-_]?id$"
+)
+_VALUE = r"""(?P<value>"[^"\n]+"|'[^'\n]+'|[^\s"',;&|)}\]]+)"""
+_NAMED = (
+    rf"""(?i)(?<![\w.-])(?P<name>[\w.-]{{0,80}}?{_SECRET_NAME})\\?["']?(?:[ \t]*[=:][ \t]*|[ \t]*\.{{3,}} )\\?{_VALUE}""",
+    rf"""(?i)(?<![\w.-])(?P<name>--?[\w.-]{{0,80}}?{_SECRET_NAME})(?:["'], *|[ \t]+)(?!["']?-){_VALUE}""",
+)
+_SHAPES = (
+    r"\b(?:hf_[A-Za-z0-9]{20,}|hf_[A-Z0-9_]{16,}|api_org_\w{20,}|gh[pousr]_\w{20,}|github_pat_\w{20,}"
+    r"|glpat-[\w-]{16,}|sk-[\w-]{20,}|xox[a-z]-[\w-]{10,}|(?:AKIA|ASIA)[A-Z0-9]{16}|AIza[\w-]{30,}"
+    r"|nvapi-[\w-]{20,}|wandb_v1_\w{20,}|dapi[0-9a-f]{32}|pypi-[\w-]{30,}|ya29\.[\w-]{20,}"
+    r"|eyJ[\w-]{8,2000}\.[\w-]{8,}\.[\w-]*)"
+    r"|-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----[\s\S]*?(?:-----END [A-Z ]{0,20}PRIVATE KEY-----|\Z)"
+)
+_IN_CONTEXT = (
+    r"(?i)(?:://[^\s/:@]{0,200}:(?=[^\s/]{1,500}@)|\bbearer[ \t]+(?=\S{8})"
+    r"|\bauthorization[\"']?[:=][ \t]*[\"']?(?:basic|token)[ \t]+|[?&](?:sig|signature|x-amz-signature|key)="
+    r"|\bwandb[ \t]+login[ \t]+(?:--relogin[ \t]+)?(?!-)|hooks\.slack\.com/services/|/api/webhooks/)"
+    r"(?P<value>[^\s\"'&@]+)"
+)
+# Text with none of these cannot match above, which spares most strings the patterns and their compilation.
+_HINTS = (
+    *(
+        "token",
+        "secret",
+        "pass",
+        "credential",
+        "pwd",
+        "key",
+        "://",
+        "bearer",
+        "authorization",
+        "login",
+        "sig",
+    ),
+    *(
+        "hf_",
+        "api",
+        "ghp_",
+        "gho_",
+        "ghu_",
+        "ghs_",
+        "ghr_",
+        "github_pat",
+        "glpat",
+        "sk-",
+        "xox",
+        "akia",
+        "asia",
+    ),
+    *("aiza", "wandb_v1", "pypi-", "ya29", "eyj", "hooks"),
+)
+_NOT_A_SECRET = frozenset({"true", "false", "none", "null", "0", "1", ""})
+
+
+def is_secret_name(name: str) -> bool:
+    """Whether the value of an option or variable with this name is a secret."""
+    return (
+        _may_hold_secret(name)
+        and re.search(rf"(?i){_SECRET_NAME}$", name[-100:]) is not None
+        and re.search(_HARMLESS_NAME, name[-100:]) is None
+    )
+
+
+def _may_hold_secret(text: str) -> bool:
+    lowered = text.lower()
+    return any(hint in lowered for hint in _HINTS)
+
+
+def _is_secret_value(value: str) -> bool:
+    return value.lower() not in _NOT_A_SECRET and not value.startswith(("$", MASK[:-1]))
+
+
+def _secret_spans(text: str) -> Iterable[tuple[int, int]]:
+    if not _may_hold_secret(text):
+        return
+    for match in re.finditer(_SHAPES, text):
+        yield match.span()
+    for match in re.finditer(_IN_CONTEXT, text):
+        if _is_secret_value(match["value"]):
+            yield match.span("value")
+    for pattern in _NAMED:
+        for match in re.finditer(pattern, text):
+            quote = match["value"][0] in "\"'"
+            start, end = match.start("value") + quote, match.end("value") - quote
+            if is_secret_name(match["name"]) and _is_secret_value(text[start:end]):
+                yield start, end
+
+
+class Redactor:
+    """Masks what looks like a secret, and every later mention of one in the command or the environment."""
+
+    def __init__(
+        self, argv: Sequence[str] = (), environ: Mapping[str, str] | None = None, known: Iterable[str] = ()
+    ) -> None:
+        values = {*known, *(word[start:end] for word in argv for start, end in _secret_spans(word))}
+        values.update(value for name, value in pairwise(argv) if _names_secret(name, value))
+        values.update(value for name, value in (environ or {}).items() if is_secret_name(name))
+        worth_masking = (v for v in values if len(v) >= _SHORTEST_KNOWN_SECRET and _is_secret_value(v))
+        self._known = sorted(worth_masking, key=len, reverse=True)
+
+    def text(self, text: str) -> str:
+        for secret in self._known:
+            text = text.replace(secret, MASK)
+        parts, position = [], 0
+        for start, end in sorted(_secret_spans(text)):
+            if start >= position:
+                parts += [text[position:start], MASK]
+            position = max(position, end)
+        return "".join(parts) + text[position:]
+
+    def command(self, argv: Sequence[str]) -> list[str]:
+        return [
+            MASK if _names_secret(before, word) else self.text(word) for before, word in pairwise(["", *argv])
+        ]
+
+    def data(self, value: object) -> Any:
+        """`value` as JSON types, with every string redacted and valid as UTF-8."""
+        return self._walk(msgspec.to_builtins(value, enc_hook=str))
+
+    def _walk(self, value: object) -> object:
+        if isinstance(value, str):
+            return self.text(_encodable(value))
+        if isinstance(value, dict):
+            return {key: self._walk(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            if all(isinstance(item, str) for item in value):
+                return self.command([_encodable(item) for item in value])
+            return [self._walk(item) for item in value]
+        return value
+
+
+def _names_secret(name: str, value: str) -> bool:
+    is_option = name.startswith("-") and "=" not in name and " " not in name
+    return is_option and not value.startswith("-") and is_secret_name(name) and _is_secret_value(value)
+
+
+def _encodable(text: str) -> str:
+    return text if text.isascii() else text.encode(errors="replace").decode()
+
+
+@cache
+def _controls() -> re.Pattern[str]:
+    return re.compile(
+        r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]{0,2000}(?:\x07|\x1b\\)"
+        r"|[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
+    )
+
+
+def inert(text: str) -> str:
+    """Without escape sequences and control characters, but for tabs and line feeds."""
+    return text if text.isprintable() else _controls().sub("", text)

@@ -1,0 +1,1 @@
+"""Wires the pure core to a live job."""
