@@ -15,7 +15,7 @@ def is_terminal(stream: TextIO) -> bool:
 
 
 def painter(stream: TextIO | None = None) -> Callable[[str, str], str]:
-    """`paint(text, style)` for `stream` (stdout). Styles: bold, dim, red, green, yellow, cyan, "" for none."""
+    """`paint(text, style)` for `stream` (stdout). Styles: bold, dim, red, green, yellow, cyan or ""."""
     if not is_terminal(stream or sys.stdout) or os.environ.get("NO_COLOR"):
         return lambda text, style: text
     return lambda text, style: f"\x1b[{_CODES[style]}m{text}\x1b[0m" if text and style else text
