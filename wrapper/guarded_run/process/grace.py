@@ -1,0 +1,17 @@
+"""How long a job that is being stopped is waited for."""
+
+from msgspec import Struct
+
+
+class Grace(Struct, frozen=True, kw_only=True):
+    """Seconds after TERM, by what the processes are doing."""
+
+    idle: float
+    computing: float
+    saving: float  # also the limit on the whole stop
+    signal: int = 15
+
+
+FAILED = Grace(idle=0.75, computing=0.75, saving=600)
+CANCELLED = Grace(idle=8, computing=30, saving=600)
+AT_ONCE = Grace(idle=0, computing=0, saving=0, signal=9)

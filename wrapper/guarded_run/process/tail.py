@@ -1,0 +1,60 @@
+"""Follows many growing files from one thread, by opening them afresh: on NFS, `stat` can be stale."""
+
+import glob
+import os
+import stat
+from collections.abc import Iterable, Iterator
+
+_OVERLAP = 64
+_CHUNK = 1 << 20
+
+
+class Tail:
+    """What the files held when it was created is an earlier attempt's, and is passed over."""
+
+    def __init__(self, patterns: Iterable[str]) -> None:
+        self._patterns = list(patterns)
+        self._read: dict[str, tuple[int, bytes]] = {}  # the offset, and the bytes just before it
+        self._pattern_of: dict[str, str] = {}
+        self.discover()
+        for path in self._pattern_of:
+            self._fetch(path, skip=True)
+
+    def discover(self) -> None:
+        for pattern in self._patterns:
+            for path in glob.iglob(pattern, recursive=True):
+                self._pattern_of.setdefault(path, pattern)
+
+    def sweep(self) -> Iterator[tuple[str, str, bytes]]:
+        """(pattern, path, new bytes) for each file that has grown."""
+        for path, pattern in list(self._pattern_of.items()):
+            while data := self._fetch(path):
+                yield pattern, path, data
+                if len(data) < _CHUNK:
+                    break
+
+    def _fetch(self, path: str, *, skip: bool = False) -> bytes:
+        try:
+            fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        except OSError:
+            return b""
+        try:
+            if path not in self._read:
+                status = os.fstat(fd)
+                if not stat.S_ISREG(status.st_mode):
+                    return b""
+                start = status.st_size if skip else 0
+                self._read[path] = start, os.pread(fd, min(start, _OVERLAP), max(start - _OVERLAP, 0))
+            offset, before = self._read[path]
+            peek = os.pread(fd, len(before) + 1, offset - len(before))
+            if skip or peek == before:
+                return b""
+            if not peek.startswith(before):  # truncated or replaced
+                offset, before = 0, b""
+            data = os.pread(fd, min(_CHUNK, max(os.fstat(fd).st_size - offset, 1)), offset)
+            self._read[path] = offset + len(data), (before + data[-_OVERLAP:])[-_OVERLAP:]
+        except OSError:
+            return b""
+        finally:
+            os.close(fd)
+        return data

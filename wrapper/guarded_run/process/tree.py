@@ -1,0 +1,60 @@
+"""Which processes on this node belong to an attempt."""
+
+import contextlib
+import os
+
+import psutil
+
+TAG_VARIABLE = "GUARDED_RUN_TAG"
+_NODE_VARIABLE = "SLURMD_NODENAME"
+
+
+def job_processes(tag: str, root_pid: int | None, *, search: bool = False) -> list[psutil.Process]:
+    """The living processes below the keeper `root_pid`.
+
+    Without one, or with `search`, also those that carry the tag: ranks that a scheduler's daemon started.
+    """
+    found: dict[int, psutil.Process] = {}
+    if root_pid is not None:
+        with contextlib.suppress(psutil.Error):
+            found = {process.pid: process for process in psutil.Process(root_pid).children(recursive=True)}
+    if root_pid is None or search:
+        for pid in psutil.pids():
+            if pid not in found and pid not in (root_pid, os.getpid()):
+                with contextlib.suppress(psutil.Error, OSError):
+                    if _carries(process := psutil.Process(pid), tag):
+                        found[pid] = process
+    return [process for process in found.values() if is_alive(process)]
+
+
+def _carries(process: psutil.Process, tag: str) -> bool:
+    environ = process.environ()
+    # Several Slurm nodes can share one machine; each looks after its own ranks.
+    here = os.environ.get(_NODE_VARIABLE)
+    return environ.get(TAG_VARIABLE) == tag and (here is None or environ.get(_NODE_VARIABLE, here) == here)
+
+
+def is_alive(process: psutil.Process) -> bool:
+    try:
+        # A process whose main thread has ended shows as a zombie while its other threads hold on.
+        return process.is_running() and (
+            process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+        )
+    except psutil.Error:
+        return False
+
+
+def send(processes: list[psutil.Process], *signals: int) -> None:
+    """psutil checks that a pid has not been recycled."""
+    for number in signals:
+        for process in processes:
+            with contextlib.suppress(psutil.Error):
+                process.send_signal(number)
+
+
+def catches(process: psutil.Process, number: int) -> bool:
+    with contextlib.suppress(OSError), open(f"/proc/{process.pid}/status", "rb") as status:
+        for line in status:
+            if line.startswith(b"SigCgt:"):
+                return bool(int(line.split()[1], 16) >> (number - 1) & 1)
+    return False
