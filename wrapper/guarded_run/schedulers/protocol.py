@@ -20,6 +20,19 @@ class Allocation(Struct, frozen=True, kw_only=True):
     deadline: float | None = None
     preempted: bool = False  # a grace period has begun
     nodes: tuple[str, ...] = ()
+    aliases: dict[str, str] = {}  # host name to node name, where they differ
+    cancelled: bool = False  # the user cancelled the job that this one continues
+    superseded: bool = False  # the job runs again elsewhere, and nobody told this node
+    look_again_in: float = 120.0  # seconds until it is worth asking again
+
+    def node_named(self, host: str | None) -> str | None:
+        """The allocated node that a host name means. A job can print any name."""
+        for name in (host, host.partition(".")[0]) if host else ():
+            name = self.aliases.get(name, name)
+            for node in self.nodes:
+                if name in (node, node.partition(".")[0]):
+                    return node
+        return None
 
 
 class Interruption(Struct, frozen=True):
@@ -27,6 +40,7 @@ class Interruption(Struct, frozen=True):
 
     cause: Cause  # cancelled, walltime, preempted or node-failure
     comes_back: bool = False  # the scheduler runs the job again by itself
+    host: str | None = None  # the node that failed
 
 
 class Changes(Struct, frozen=True, kw_only=True):
@@ -44,11 +58,22 @@ class Requeued(Struct, frozen=True, kw_only=True):
 
 
 class Scheduler(Protocol):
+    """An adapter subclasses this, to inherit the hooks that it does not need."""
+
     name: str
     job_id: str | None
+    restarts: int = 0  # how often the scheduler has started this job before
 
     def run_id(self) -> str | None:
         """The run folder's name: the same after each requeue. None outside a job."""
+
+    def arrive(self, run_dir: Path) -> list[str]:
+        """Called before the first attempt. Returns notes for the user."""
+        return []
+
+    def leave(self, run_dir: Path) -> None:
+        """Called last, when the job's processes are gone and the guard has nothing more to print."""
+        return
 
     def allocation(self) -> Allocation: ...
 
