@@ -52,9 +52,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         module, parser = load(subcommand)
         code: int = module.run(parser.parse_args(words))
     except UsageError as error:
-        from guarded_run.records.redaction import Redactor, inert
+        from guarded_run.records.redaction import Redactor
 
-        print(f"guarded-run: {inert(Redactor(words, os.environ).text(str(error)))}", file=sys.stderr)
+        print(f"guarded-run: {Redactor(words, os.environ).text(str(error))}", file=sys.stderr)
         return EXIT_USAGE
     except KeyboardInterrupt:
         return 130

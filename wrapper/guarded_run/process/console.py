@@ -9,7 +9,7 @@ import time
 from collections import deque
 from typing import IO
 
-from guarded_run.records.redaction import Redactor, inert
+from guarded_run.records.redaction import Redactor
 
 _IN_MEMORY = 4 << 20
 _ON_DISK = 1 << 30
@@ -109,7 +109,7 @@ class Console:
         self.stderr = self.stdout if self.merged else Outlet(2)
 
     def say(self, text: str) -> None:
-        lines = inert(self._redactor.text(text)).splitlines()
+        lines = self._redactor.text(text).splitlines()
         message = "\n" * self.stderr.mid_line + "".join(f"guarded-run: {line}\n" for line in lines)
         self.stderr.put(message.encode(errors="replace"))
 

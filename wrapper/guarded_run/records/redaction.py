@@ -122,6 +122,8 @@ class Redactor:
         self._known = sorted(worth_masking, key=len, reverse=True)
 
     def text(self, text: str) -> str:
+        """Also inert: a colour code inside a token must not hide it."""
+        text = inert(text)
         for secret in self._known:
             text = text.replace(secret, MASK)
         parts, position = [], 0

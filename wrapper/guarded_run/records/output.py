@@ -1,0 +1,64 @@
+"""Copies of an attempt's output, capped so that they cannot fill the checkpoints' quota."""
+
+import contextlib
+import os
+from collections.abc import Hashable
+from pathlib import Path
+
+from guarded_run.reading.origins import Layout, RankSplitter
+from guarded_run.records.files import open_for_append
+from guarded_run.records.folder import RunFolder
+
+_PART = 16 << 20
+_RANK_PARTS = 16 << 20  # shared by all ranks
+_SMALLEST_PART = 16 << 10
+_MOST_RANKS = 1024  # file counts have quotas too
+
+
+class CappedFile:
+    """Keeps the first part and the two newest. What the disk refuses is dropped."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._number = self._size = 0
+
+    def _part(self, number: int) -> Path:
+        return self._path.with_name(f"{self._path.name}.{number}") if number else self._path
+
+    def write(self, data: bytes, part_size: int) -> None:
+        with contextlib.suppress(OSError):
+            while len(data) > (room := max(part_size - self._size, 0)):
+                cut = data.rfind(b"\n", 0, room) + 1 or room
+                self._append(data[:cut])
+                data = data[cut:]
+                self._number, self._size = self._number + 1, 0
+                if self._number > 2:
+                    self._part(self._number - 2).unlink(missing_ok=True)
+            self._append(data)
+
+    def _append(self, data: bytes) -> None:
+        fd = open_for_append(self._part(self._number))
+        try:
+            self._size += os.write(fd, data)
+        finally:
+            os.close(fd)
+
+
+class OutputCopies:
+    def __init__(self, folder: RunFolder, attempt: int, layout: Layout) -> None:
+        self._folder, self._attempt = folder, attempt
+        with contextlib.suppress(OSError):
+            folder.attempt(attempt).mkdir(mode=0o700, exist_ok=True)
+        self._whole = CappedFile(folder.output(attempt))
+        self._whole.write(b"", _PART)
+        self._splitter = RankSplitter(layout)
+        self._ranks: dict[int, CappedFile] = {}
+
+    def write(self, source: Hashable, data: bytes, rank: int | None = None) -> None:
+        """`rank`: whose the whole source is, if that is known."""
+        self._whole.write(data, _PART)
+        for owner, lines in (self._splitter.split(source, data) if rank is None else {rank: data}).items():
+            if owner not in self._ranks and len(self._ranks) < _MOST_RANKS:
+                self._ranks[owner] = CappedFile(self._folder.output(self._attempt, owner))
+            if owner in self._ranks:
+                self._ranks[owner].write(lines, max(_RANK_PARTS // len(self._ranks), _SMALLEST_PART))
