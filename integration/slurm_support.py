@@ -161,8 +161,9 @@ def private_slurm(tmp_path):
 
 
 def _reserve_ports(stack):
-    for slot in itertools.cycle(range(1, PRIVATE_LABS + 1)):
-        port = SHARED_PORT + slot * PORTS_PER_LAB
+    slots = itertools.cycle(range(1, PRIVATE_LABS + 1))
+    while True:
+        port = SHARED_PORT + next(slots) * PORTS_PER_LAB
         with ExitStack() as attempt, suppress(BlockingIOError):
             lock = attempt.enter_context(Path(tempfile.gettempdir(), f"slurm-lab-{port}.lock").open("w"))
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

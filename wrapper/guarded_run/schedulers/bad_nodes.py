@@ -17,11 +17,11 @@ FORMAT = 1
 REMEMBERED_FOR = 86400.0  # doubles with each further failure
 LONGEST = 14 * 86400.0
 MOST_NODES = 1000
+NODE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,252}")
 
 _FOLDER = "bad-nodes"
 _LARGEST_FILE = 4 << 20
 _LOCK_WAIT = 5.0
-_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,252}")
 
 
 class BadNode(msgspec.Struct, frozen=True, kw_only=True):
@@ -70,19 +70,26 @@ class BadNodes:
 
     def remember(self, host: str, reason: str) -> None:
         """Never raises: a read-only home folder must not cost the requeue."""
-        if not _NAME.fullmatch(host):
-            return
+        if NODE_NAME.fullmatch(host):
+            with suppress(OSError):
+                self.add([host], reason)
+
+    def add(self, hosts: Iterable[str], reason: str) -> None:
         said = " ".join(Redactor([], os.environ).text(reason).split())[:200]
+        now = time.time()
 
-        def add(nodes: list[BadNode]) -> list[BadNode]:
-            failures = 1 + sum(node.failures for node in nodes if node.host == host)
-            now = time.time()
-            lasts = min(REMEMBERED_FOR * 2 ** min(failures - 1, 10), LONGEST)
-            new = BadNode(host=host, reason=said, failed_at=now, expires_at=now + lasts, failures=failures)
-            return [new, *(node for node in nodes if node.host != host)]
+        def with_hosts(nodes: list[BadNode]) -> list[BadNode]:
+            earlier = {node.host: node for node in nodes}
+            added = []
+            for host in dict.fromkeys(hosts):
+                count = earlier.pop(host).failures + 1 if host in earlier else 1
+                expiry = now + min(REMEMBERED_FOR * 2 ** min(count - 1, 10), LONGEST)
+                added.append(
+                    BadNode(host=host, reason=said, failed_at=now, expires_at=expiry, failures=count)
+                )
+            return [*added, *earlier.values()]
 
-        with suppress(OSError):
-            self._change(add)
+        self._change(with_hosts)
 
     def forget(self, hosts: Iterable[str]) -> None:
         gone = set(hosts)
@@ -110,7 +117,7 @@ class BadNodes:
                     newer.append(line.encode())
                     continue
                 node = msgspec.json.decode(line, type=BadNode)
-                if _NAME.fullmatch(node.host) and node.failures > 0 and node.expires_at > now:
+                if NODE_NAME.fullmatch(node.host) and node.failures > 0 and node.expires_at > now:
                     nodes.append(node)
         return sorted(nodes, key=lambda node: -node.failed_at), newer
 

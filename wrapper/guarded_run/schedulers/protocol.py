@@ -22,6 +22,7 @@ class Allocation(Struct, frozen=True, kw_only=True):
     nodes: tuple[str, ...] = ()
     aliases: dict[str, str] = {}  # host name to node name, where they differ
     cancelled: bool = False  # the user cancelled the job that this one continues
+    leave_with: int | None = None  # exit at once with this code, and leave the run as it is
     superseded: bool = False  # the job runs again elsewhere, and nobody told this node
     look_again_in: float = 120.0  # seconds until it is worth asking again
 
