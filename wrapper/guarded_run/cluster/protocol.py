@@ -1,9 +1,9 @@
 """The job's other nodes, as the guard that decides sees them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
-from guarded_run.commands.launch import Launch, LaunchHistory
+from guarded_run.commands.launch import Launch
 from guarded_run.judging.samples import Sample
 from guarded_run.process.grace import Grace
 from guarded_run.reading.origins import Origin
@@ -13,18 +13,20 @@ class FollowerEnd(NamedTuple):
     host: str
     exit_code: int | None  # None: its guard was lost
     signalled: bool = False  # its guard was sent TERM
+    rank: int | None = None  # where its command is itself one rank
 
 
 class OtherNodes(Protocol):
     """Every coroutine returns in bounded time, but for the two that wait for an end."""
 
-    def outputs(self, attempt: int) -> Mapping[str, Origin]:
-        """Files (or globs) that will hold output which does not pass through this guard. Asked before `begin`."""
+    def begin(self, variables: Mapping[str, str], command: Sequence[str], launch: Launch) -> None:
+        """An attempt starts: `launch` is `command` corrected; `variables` are the GUARDED_RUN_* ones."""
 
-    async def begin(
-        self, attempt: int, variables: Mapping[str, str], launch: Launch, history: LaunchHistory
-    ) -> None:
-        """An attempt starts. `variables` are the GUARDED_RUN_* ones, with the tag."""
+    def take_output(self) -> list[tuple[str, bytes, Origin]]:
+        """New output that does not pass through this guard, as (source, bytes, origin). Never blocks.
+
+        A command's last words are here by the time that its end is told.
+        """
 
     async def failure(self) -> FollowerEnd:
         """Waits until a following guard's command fails, or that guard is lost. Perhaps for ever."""
@@ -32,9 +34,11 @@ class OtherNodes(Protocol):
     async def completion(self) -> None:
         """Waits until every following guard's command has ended. At once if there are none."""
 
-    async def sample(self) -> Sample: ...
+    async def sample(self) -> Sample:
+        """Of the other nodes only."""
 
-    async def signal_ranks(self, number: int) -> None: ...
+    async def signal_ranks(self, number: int, *, only_if_caught: bool = False) -> bool:
+        """`ThisNode.signal_ranks` on each."""
 
     async def wind_down(self, grace: Grace) -> None:
         """`ThisNode.wind_down` on each, at the same time as here."""
@@ -42,8 +46,14 @@ class OtherNodes(Protocol):
     async def sweep(self, grace: Grace) -> list[str]:
         """`ThisNode.sweep` on each, after the one here. Gives the hosts where the end is not confirmed."""
 
-    async def faults(self) -> dict[str, str]:
+    async def faults(self, expected_gpus: int | None) -> dict[str, str]:
         """`ThisNode.fault` on each: the hosts that are unfit, with the reason."""
+
+    def restart_obstacle(self) -> str | None:
+        """Why the job cannot be launched again in place."""
+
+    def requeue_obstacle(self) -> str | None:
+        """Why the job must not be requeued."""
 
     async def close(self, exit_code: int) -> None:
         """The run is over here; the summary is written."""
