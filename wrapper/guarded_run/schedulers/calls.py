@@ -74,7 +74,7 @@ def call(
     return tenacity.Retrying(
         retry=tenacity.retry_if_exception_type(UnansweredError),
         stop=tenacity.stop_after_attempt(tries),
-        wait=tenacity.wait_exponential_jitter(initial=0.5, max=8),
+        wait=tenacity.wait_random_exponential(min=0.5, max=8),
         reraise=True,
     )(once)
 
