@@ -14,7 +14,7 @@ from contextlib import suppress
 from typing import Literal
 
 from guarded_run.errors import UsageError
-from guarded_run.records.redaction import Redactor, inert
+from guarded_run.records.redaction import Redactor
 from guarded_run.settings import Settings
 from guarded_run.summary import Summary
 
@@ -87,7 +87,7 @@ class Notifier:
             delivery.join(max(deadline - time.monotonic(), 0))
 
     def _clean(self, text: str) -> str:
-        return self._redactor.text(inert(text.encode(errors="replace").decode()))
+        return str(self._redactor.data(text))
 
     def _may_warn(self) -> bool:
         now = time.monotonic()
@@ -119,41 +119,35 @@ class Notifier:
         if self._closed:
             return "the guard was exiting"
         try:
-            # Files in memory, not pipes: a child that reads nothing, or leaves a helper behind, blocks no one.
-            with (
-                open(os.memfd_create("request"), "w+b") as stdin,
-                open(os.memfd_create("err"), "rb") as stderr,
-            ):
-                stdin.write(json.dumps(request).encode() + b"\n")
-                stdin.seek(0)
+            # Non-blocking: neither a chatty child nor a helper that it leaves can hold anyone up.
+            read_end, write_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+            with open(read_end, "rb", buffering=0) as complaints, open(write_end, "wb") as stderr:
                 child = subprocess.Popen(
                     argv,
-                    stdin=stdin,
+                    stdin=subprocess.PIPE,
                     stdout=subprocess.DEVNULL,
                     stderr=stderr,
                     env={**os.environ, **variables},
                     start_new_session=True,
                 )
-                if not self._ends_in_time(child):
+                if not self._ends_in_time(child, json.dumps(request).encode() + b"\n"):
                     return "it took too long"
-                stderr.seek(0)
-                complaint = self._clean(stderr.read(65536).decode(errors="replace")).strip()
+                complaint = self._clean((complaints.read(65536) or b"").decode(errors="replace")).strip()
         except OSError as error:
             return error.strerror
         if child.returncode == 0:
             return None
         return complaint.rpartition("\n")[2][:_LONGEST_COMPLAINT] or f"exit code {child.returncode}"
 
-    def _ends_in_time(self, child: "subprocess.Popen[bytes]") -> bool:
+    def _ends_in_time(self, child: "subprocess.Popen[bytes]", request: bytes) -> bool:
         self._children.add(child)
         try:
-            return child.wait(0 if self._closed else DELIVERY_LIMIT) != -signal.SIGKILL
+            child.communicate(request, 0 if self._closed else DELIVERY_LIMIT)
         except subprocess.TimeoutExpired:
             _kill_group(child)
-            child.wait()
-            return False
-        finally:
-            self._children.discard(child)
+            child.communicate()
+        self._children.discard(child)
+        return child.returncode != -signal.SIGKILL
 
 
 def _kill_group(child: "subprocess.Popen[bytes]") -> None:

@@ -5,15 +5,14 @@ from typing import get_args
 
 from guarded_run.causes import Cause
 from guarded_run.judging.verdicts import State
-from guarded_run.records.redaction import Redactor, inert
 from guarded_run.summary import Attempt, Outcome, Summary
 
 _ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 
 
 def render(summary: Summary) -> str:
-    """The run's id is the only free text. A value that is not known is left out."""
-    run_id = Redactor().text(inert(summary.run_id.encode(errors="replace").decode())).translate(_ESCAPES)
+    """`summary` must be redacted already. A value that is not known is left out."""
+    run_id = summary.run_id.translate(_ESCAPES)
     lines = []
 
     def metric(name: str, meaning: str, value: float | dict[str, int] | None, label: str = "") -> None:
