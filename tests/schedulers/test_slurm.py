@@ -324,3 +324,10 @@ def test_only_an_allocated_node_can_be_blamed(controller):
     allocation = controller.adapter().allocation()
     names = ["n2", "n2.cluster.example", "n3", "n22", "", None]
     assert [allocation.node_named(name) for name in names] == ["n2", "n2", None, None, None, None]
+
+
+def test_a_job_that_a_preemption_cancelled_is_not_revived(controller, tmp_path):
+    adapter = controller.adapter()
+    controller.job |= {"JobState": "COMPLETING", "PreemptTime": 1798899550}
+    cause = adapter.why_signalled().cause
+    assert "for good" in adapter.requeue_obstacle(tmp_path, cause, Changes())

@@ -50,6 +50,7 @@ class Slurm(Scheduler):
         self._requeued_at: float | None = None
         self._may_come_back = False
         self._was_cancelled = False
+        self._ended_for_good = False
 
     # A job submitted from inside another inherits that one's array and restart variables.
 
@@ -114,6 +115,10 @@ class Slurm(Scheduler):
             end = number(self._running or {}, "EndTime") or number(self._environ, "SLURM_JOB_END_TIME")
             return Interruption(Cause.WALLTIME if end and time.time() >= end else Cause.CANCELLED)
         requeued = self._was_requeued(job)
+        # Only a plain requeue would work then, and that would also undo a cancel.
+        self._ended_for_good = not (
+            requeued or job.get("JobState") in _ACTIVE or job.get("Reason") == "TimeLimit"
+        )
         if requeued or job.get("Reason") == "NodeDown":
             failed = self._failed_node()
             lost_node = failed is not None or not requeued
@@ -132,6 +137,8 @@ class Slurm(Scheduler):
             return "Slurm requeues only batch jobs, and this one is interactive"
         if job and job.get("Requeue") == "0":
             return "requeueing is off for this job (sbatch --requeue turns it on)"
+        if self._ended_for_good:
+            return "Slurm has ended the job for good"
         if self._would_be_lost(run_dir):
             return f"{run_dir} would not outlive a requeue; put --run-dir on shared storage"
         must_move = bool(changes.exclude) and cause not in _ANY_NODES_WILL_DO
