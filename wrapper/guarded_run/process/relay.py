@@ -37,6 +37,7 @@ class Relay:
         self._room = threading.Condition()
         self._backlog: deque[tuple[str, bytes]] = deque()
         self._held = 0
+        self._is_read = True
         self._taken_at = time.monotonic()
         self.arrived = Bell()
         self._thread = threading.Thread(target=self._pump, name="relay", daemon=True)
@@ -55,6 +56,12 @@ class Relay:
             self._held -= size
             self._room.notify()
         return name, b"".join(parts)
+
+    def discard(self) -> None:
+        """Nobody will call `take`."""
+        with self._room:
+            self._is_read = False
+            self._room.notify()
 
     def finish(self) -> None:
         """Blocks until what has been written is relayed. It does not wait for EOF, which may never come."""
@@ -78,14 +85,15 @@ class Relay:
                 if fd in ready:
                     data = os.read(fd, _PIPE_SIZE if stop_at < float("inf") else _CHUNK)
                     outlet.put(data)
-                    self._offer(name, data)
+                    if self._is_read:
+                        self._offer(name, data)
 
     def _offer(self, name: str, data: bytes) -> None:
         with self._room:
             if not self._backlog:
                 self._taken_at = time.monotonic()
                 self.arrived.ring()
-            while self._held >= _BACKLOG:
+            while self._held >= _BACKLOG and self._is_read:
                 if not self._room.wait(self._taken_at + _MONITOR_PATIENCE - time.monotonic()):
                     return
             self._backlog.append((name, data))

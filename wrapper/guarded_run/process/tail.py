@@ -3,16 +3,20 @@
 import glob
 import os
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 _OVERLAP = 64
 _CHUNK = 1 << 20
+_CHUNKS_A_SWEEP = 1024
 
 
 class Tail:
     """What the files held when it was created is an earlier attempt's, and is passed over."""
 
-    def __init__(self, patterns: Iterable[str]) -> None:
+    def __init__(
+        self, patterns: Iterable[str], exclude: Callable[[str, str], bool] = lambda *_: False
+    ) -> None:
+        self._exclude = exclude
         self._patterns = list(patterns)
         self._read: dict[str, tuple[int, bytes]] = {}  # the offset, and the bytes just before it
         self._pattern_of: dict[str, str] = {}
@@ -23,13 +27,14 @@ class Tail:
     def discover(self) -> None:
         for pattern in self._patterns:
             for path in glob.iglob(pattern, recursive=True):
-                self._pattern_of.setdefault(path, pattern)
+                if path not in self._pattern_of and not self._exclude(pattern, path):
+                    self._pattern_of[path] = pattern
 
     def sweep(self) -> Iterator[tuple[str, str, bytes]]:
-        """(pattern, path, new bytes) for each file that has grown."""
+        """(pattern, path, new bytes) for each file, so that the caller can pause between any two."""
         for path, pattern in list(self._pattern_of.items()):
-            while data := self._fetch(path):
-                yield pattern, path, data
+            for _ in range(_CHUNKS_A_SWEEP):
+                yield pattern, path, (data := self._fetch(path))
                 if len(data) < _CHUNK:
                     break
 

@@ -15,6 +15,9 @@ class RunFolder:
         self.summary_md = path / "summary.md"
         self.events = path / "events.jsonl"
         self.state = path / "state.json"  # holds the command unredacted
+        self.stacks_request = path / "stacks.request"  # the guard answers in `stacks`, and removes it
+        self.stacks = path / "stacks.json"
+        self.requeue_request = path / "requeue.request"  # asks for a stop as on preemption
         self.lock = path / "guard.lock"
 
     def attempt(self, number: int) -> Path:
@@ -29,6 +32,11 @@ class RunFolder:
         start = self.output(number, rank)
         later = (path for path in start.parent.glob(f"{start.name}.*") if path.suffix[1:].isdigit())
         return [start, *sorted(later, key=lambda path: int(path.suffix[1:]))] if start.exists() else []
+
+    def holds_record(self, path: str) -> bool:
+        file = Path(path).absolute()
+        first = file.relative_to(self.path).parts[0] if self.path in file.parents else ""
+        return first.startswith(("attempt-", "earlier-", "summary.", "events.", "state.", "stacks."))
 
     def read_summary(self) -> Summary:
         try:

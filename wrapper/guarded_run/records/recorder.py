@@ -17,7 +17,7 @@ from guarded_run.summary import Summary
 class Recorder:
     def __init__(self, folder: RunFolder, summary: Summary, state: RunState, redactor: Redactor) -> None:
         self.folder, self.summary, self.state = folder, summary, state
-        self._redactor = redactor
+        self.redact = redactor.data
         self._journal = open_journal(folder.events, redactor)
         self.silenced = False  # another guard has the folder now
         self.write_error: str | None = None
@@ -28,7 +28,7 @@ class Recorder:
             self._journal.msg(event, attempt=attempts[-1].number if attempts else 0, **fields)
 
     def redacted(self) -> Summary:
-        return msgspec.convert(self._redactor.data(self.summary), Summary)
+        return msgspec.convert(self.redact(self.summary), Summary)
 
     def publish(self, *, with_state: bool = True) -> None:
         if self.silenced:

@@ -1,0 +1,190 @@
+"""After an attempt: names the cause, chooses what follows, and makes a requeue."""
+
+import os
+
+import anyio
+from msgspec.structs import replace
+
+from guarded_run.causes import Cause
+from guarded_run.commands.launch import Correction, Proposal
+from guarded_run.judging.advice import advice_for
+from guarded_run.judging.findings import Diagnosis
+from guarded_run.planning.attempts import enter_diagnosis
+from guarded_run.planning.budgets import INTERRUPTIONS
+from guarded_run.planning.policy import Plan, Situation, plan_next
+from guarded_run.schedulers.protocol import Changes, Requeued, SchedulerError
+from guarded_run.supervisor.attempt import LiveAttempt
+from guarded_run.supervisor.run import Run
+
+_SCHEDULERS_DOING = frozenset({Cause.CANCELLED, Cause.WALLTIME, Cause.PREEMPTED, Cause.NODE_FAILURE})
+_OUR_TURN = 1.0  # a scheduler's TERM may reach the job before it reaches the guard
+
+
+class Aftermath:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self.changes = Changes()
+
+    def would_restart(self, live: LiveAttempt) -> bool:
+        """Judged from the output so far."""
+        diagnosis = live.account.diagnose(exit_code=1)
+        attempt = replace(live.record, exit_code=1)
+        enter_diagnosis(attempt, diagnosis)
+        attempts = [*self._run.attempts[:-1], attempt]
+        proposal = self._run.relauncher.propose(diagnosis, attempts)
+        return plan_next(attempts, self._situation(live, diagnosis, proposal)).action == "restart"
+
+    async def decide(self, live: LiveAttempt) -> Plan:
+        run, attempt = self._run, live.record
+        diagnosis = await self._diagnose(live)
+        enter_diagnosis(attempt, diagnosis)
+        run.recorder.log("attempt-ended", at=live.ended_at, cause=attempt.cause, exit_code=attempt.exit_code)
+        interruption = await run.interruptions.reason()
+        if interruption and interruption.comes_back:
+            self._remember(interruption.host, diagnosis)
+            return Plan("requeue", "by the scheduler")
+        if live.job.start_error:
+            return Plan("stop", "the command could not be started")
+        has_failed = diagnosis.cause not in (Cause.NONE, Cause.CANCELLED)
+        proposal = run.relauncher.propose(diagnosis, run.attempts) if has_failed else Proposal()
+        attempt.advice += proposal.advice
+        plan = await self._choose(live, diagnosis, proposal)
+        if run.settings.observe and plan.action in ("restart", "requeue"):
+            attempt.advice += [f"Would change: {'  '.join(change.diff)}" for change in proposal.corrections]
+            return Plan("stop", f"--observe; the guard would {plan.action} it")
+        if plan.action in ("restart", "requeue"):
+            run.relauncher.accept(proposal)
+            attempt.corrections += proposal.corrections
+        else:
+            run.recorder.summary.next_command = proposal.suggested_command
+        return plan
+
+    async def _diagnose(self, live: LiveAttempt) -> Diagnosis:
+        run, ending, attempt = self._run, live.ending, live.record
+        if error := live.job.start_error:
+            advice = ("Check the program's name, its permissions and PATH.",)
+            return Diagnosis(
+                cause=Cause.ENVIRONMENT, headline=f"{attempt.command[0]}: {error}", advice=advice
+            )
+        # What the guard's own signals did to the exit code says nothing of the cause.
+        exit_code = attempt.exit_code if ending.by == "job" else None if ending.verdict or ending.cause else 1
+        diagnosis = live.account.diagnose(exit_code=exit_code, verdict=ending.verdict)
+        cause, headline, host = ending.cause, ending.headline, ending.host
+        is_short = (attempt.last_step or 0) < (attempt.total_steps or 0)
+        if run.scheduler.job_id is not None and (cause or exit_code != 0 or is_short):
+            if ending.by != "signal" and not ending.cause and diagnosis.cause in _SCHEDULERS_DOING:
+                with anyio.move_on_after(_OUR_TURN):
+                    await run.interruptions.must_stop.wait()
+            if not run.interruptions.signal:
+                await run.deadline.refresh()
+        if (
+            run.scheduler.job_id is not None
+            and run.deadline.allocation.preempted
+            and not live.account.progress.finished
+        ):
+            cause, headline = Cause.PREEMPTED, "the scheduler wants the nodes back"
+        if interruption := await run.interruptions.reason():
+            assert run.interruptions.signal
+            cause, host = interruption.cause, interruption.host
+            headline = f"the guard was sent {run.interruptions.signal.name}"
+        if cause and cause is not diagnosis.cause:
+            advice = advice_for(cause, diagnosis.facts)
+            diagnosis = Diagnosis(
+                cause=cause, headline=headline, host=host, advice=advice, facts=diagnosis.facts
+            )
+        if diagnosis.cause in (Cause.NONE, Cause.CANCELLED, *INTERRUPTIONS):
+            return diagnosis
+        is_here = (
+            not run.others
+            and len(run.deadline.allocation.nodes) <= 1
+            and (run.described.layout.nodes or 1) == 1
+        )
+        return replace(diagnosis, host=diagnosis.host or host or (os.uname().nodename if is_here else None))
+
+    def _situation(self, live: LiveAttempt, diagnosis: Diagnosis, proposal: Proposal) -> Situation:
+        run, obstacle = self._run, None
+        if live.unconfirmed:
+            obstacle = f"ranks may be left on {', '.join(live.unconfirmed[:5])}"
+        elif run.interruptions.signal or run.deadline.left() < run.deadline.margin:
+            obstacle = "the allocation is about to end"
+        return Situation(
+            max_restarts=run.settings.max_restarts,
+            max_requeues=run.settings.max_requeues,
+            known_to_resume=run.declared_to_resume(),
+            corrected=proposal.corrects,
+            probable="probable" in diagnosis.facts,
+            finished=live.account.progress.finished,
+            restart_obstacle=obstacle,
+        )
+
+    async def _choose(self, live: LiveAttempt, diagnosis: Diagnosis, proposal: Proposal) -> Plan:
+        run, attempt = self._run, live.record
+        situation = self._situation(live, diagnosis, proposal)
+        plan = plan_next(run.attempts, situation)
+        suspects = list(live.unconfirmed)
+        if plan.action == "restart" and (faults := await self._faults()):
+            found = "; ".join(f"{host}: {fault}" for host, fault in list(faults.items())[:3])
+            situation = replace(situation, restart_obstacle=f"a node is unfit ({found})")
+            plan = plan_next(run.attempts, situation)
+            suspects += faults
+            for host, fault in faults.items():
+                self._remember(host, replace(diagnosis, headline=fault))
+        if plan.without_node or attempt.cause in (Cause.GPU_HARDWARE, Cause.NODE_FAILURE):
+            self._remember(attempt.host, diagnosis)
+            suspects.insert(0, attempt.host or "")
+        if plan.action != "requeue":
+            return plan
+        self.changes = Changes(exclude=self._excluded(suspects), more_memory=plan.more_memory)
+        try:
+            obstacle = await anyio.to_thread.run_sync(
+                run.scheduler.requeue_obstacle, run.recorder.folder.path, attempt.cause, self.changes
+            )
+        except SchedulerError as error:
+            obstacle = str(error)
+        if obstacle is None:
+            return plan
+        plan = plan_next(run.attempts, replace(situation, requeue_obstacle=obstacle))
+        run.recorder.state.requeue_refused = plan.action == "stop"
+        return plan
+
+    async def _faults(self) -> dict[str, str]:
+        from guarded_run.cluster.this_node import ThisNode
+
+        run = self._run
+        faults = await run.others.faults() if run.others else {}
+        if fault := await anyio.to_thread.run_sync(ThisNode.fault, run.recorder.folder.path, None):
+            faults[os.uname().nodename] = fault
+        return faults
+
+    def _remember(self, host: str | None, diagnosis: Diagnosis) -> None:
+        from guarded_run.schedulers.bad_nodes import BadNodes, cluster_name
+
+        run = self._run
+        if (node := run.deadline.allocation.node_named(host)) and not run.settings.observe:
+            with run.announcer.contained("remembering a bad node"):
+                reason = run.recorder.redact(f"{diagnosis.cause}: {diagnosis.headline}")
+                BadNodes(cluster_name(os.environ)).remember(node, reason)
+
+    def _excluded(self, suspects: list[str]) -> tuple[str, ...]:
+        from guarded_run.schedulers.bad_nodes import BadNodes, cluster_name
+
+        nodes = filter(None, map(self._run.deadline.allocation.node_named, suspects))
+        return tuple(dict.fromkeys([*nodes, *BadNodes(cluster_name(os.environ)).current()]))
+
+    async def requeue(self) -> Requeued:
+        """Raises SchedulerError."""
+        run, attempt = self._run, self._run.attempts[-1]
+        done = await anyio.to_thread.run_sync(
+            run.scheduler.requeue, run.recorder.folder.path, attempt.cause, self.changes
+        )
+        if done.changed:
+            reason = (
+                f"requeued {attempt.reason}"
+                if attempt.reason
+                else "requeued without the remembered bad nodes"
+            )
+            attempt.corrections.append(Correction(name="requeue", reason=reason, diff=done.changed))
+            run.announcer.say("\n".join(f"  {line}" for line in done.changed))
+        if done.note:
+            run.announcer.note(done.note)
+        return done

@@ -1,0 +1,329 @@
+"""One attempt, from its launch until none of its processes is left."""
+
+import contextlib
+import os
+import signal
+import time
+from collections.abc import Awaitable, Callable
+from functools import cached_property, partial
+from typing import TYPE_CHECKING
+
+import anyio
+from anyio.abc import TaskGroup
+from msgspec.structs import replace
+
+from guarded_run.causes import Cause
+from guarded_run.commands.launch import Launch
+from guarded_run.durations import format_duration
+from guarded_run.planning.walltime import StopTimer
+from guarded_run.process.grace import AT_ONCE, CANCELLED, FAILED, Grace
+from guarded_run.process.job import Job
+from guarded_run.summary import Attempt
+from guarded_run.supervisor.cleanup import clean_up
+from guarded_run.supervisor.clock import AttemptClock
+from guarded_run.supervisor.ending import Ending
+from guarded_run.supervisor.environment import job_environment
+from guarded_run.supervisor.listener import Listener
+from guarded_run.supervisor.lookout import Lookout
+from guarded_run.supervisor.run import Run
+from guarded_run.supervisor.tracker import Tracker
+
+if TYPE_CHECKING:
+    from guarded_run.cluster.this_node import ThisNode
+
+_TICK = 0.25
+_CHORES_EVERY = 1.0
+
+
+class LiveAttempt:
+    def __init__(self, run: Run, launch: Launch, would_restart: Callable[["LiveAttempt"], bool]) -> None:
+        self._run, self._launch, self._would_restart = run, launch, would_restart
+        number = run.attempts[-1].number + 1 if run.attempts else 1
+        self.record = Attempt(
+            number=number, command=list(launch.argv), job_id=run.scheduler.job_id, started_at=time.time()
+        )
+        run.attempts.append(self.record)
+        self._tag = os.urandom(12).hex()
+        self._clock = AttemptClock()
+        self._tracker = Tracker(run, self.record, self._clock)
+        self._listener = Listener(run, number, self._clock, self._on_read)
+        self._listener.is_urgent = self._tracker.awaits_first_step
+        self._lookout = Lookout(run, lambda: self._node)
+        self._timer = StopTimer(saves_on_signal=run.settings.checkpoint_signal is not None)
+        self._bugs_before = run.announcer.bugs
+        self._death_weighed = False
+        self._ended = anyio.Event()
+        self.account = self._listener.account
+        self.ending = Ending("job")
+        self.unconfirmed: list[str] = []  # hosts that may still have ranks
+
+    @cached_property
+    def _node(self) -> "ThisNode":
+        from guarded_run.cluster.this_node import ThisNode  # a short, healthy job never needs the probes
+
+        return ThisNode(self._tag, self.job.keeper_pid)
+
+    async def run(self) -> None:
+        run = self._run
+        variables = {
+            "GUARDED_RUN_TAG": self._tag,
+            "GUARDED_RUN_ATTEMPT": str(self.record.number),
+            "GUARDED_RUN_DIR": str(run.recorder.folder.path),
+            **({"GUARDED_RUN_DEADLINE": str(int(end))} if (end := run.deadline.epoch) else {}),
+        }
+        run.recorder.publish()
+        if run.others:
+            await run.others.begin(self.record.number, variables, self._launch, run.recorder.state.history)
+        environ = job_environment(
+            self._launch, variables | self._listener.variables, run.recorder.folder.path
+        )
+        self.job = Job(self._launch.argv, environ, run.console, self._launch.open_files)
+        run.interruptions.forward = self._forward
+        try:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(self.job.watch)
+                self._start(tasks, "reading the output", partial(self._listener.follow_pipes, self.job.relay))
+                self._start(tasks, "tailing files", self._listener.follow_files)
+                tasks.start_soon(self._await_exit)
+                tasks.start_soon(self._await_signal)
+                self._start(tasks, "watching the other nodes", self._await_follower)
+                self._start(tasks, "watching the job", partial(self._tick_forever, tasks))
+                await self._ended.wait()
+                with run.announcer.contained("stopping the job"):
+                    await self._stop()
+                await anyio.to_thread.run_sync(self.job.relay.finish)
+                tasks.cancel_scope.cancel()
+        finally:
+            run.interruptions.forward = None
+            self.job.close()
+        await self._close_record()
+
+    def _start(self, tasks: TaskGroup, activity: str, work: Callable[[], Awaitable[None]]) -> None:
+        async def contained() -> None:
+            with self._run.announcer.contained(activity):
+                await work()
+
+        tasks.start_soon(contained)
+
+    def _end(self, ending: Ending) -> None:
+        if self._ended.is_set():
+            return
+        if ending.by == "guard" and self._run.settings.observe:
+            self._run.announcer.note(f"would end the attempt: {ending.cause}: {ending.headline}")
+            return
+        self.ending = ending
+        self._ended.set()
+
+    async def _await_exit(self) -> None:
+        await self.job.exited.wait()
+        if self.job.exit_code is None:
+            self._end(Ending("signal", Cause.CANCELLED, "the guard's keeper process was killed", CANCELLED))
+        if self.job.exit_code == 0 and self._run.others:
+            await self._run.others.completion()
+        self._end(Ending("job"))
+
+    async def _await_follower(self) -> None:
+        if self._run.others:
+            host, exit_code, signalled = await self._run.others.failure()
+            if signalled:
+                self._end(Ending("signal", Cause.CANCELLED, f"the guard on {host} was sent TERM", CANCELLED))
+            elif exit_code is None:
+                self._end(Ending("guard", Cause.NODE_FAILURE, f"the guard on {host} is lost", host=host))
+            elif not self._run.settings.observe:
+                self._end(Ending("job", host=host, exit_code=exit_code))
+
+    async def _await_signal(self) -> None:
+        interruptions = self._run.interruptions
+        await interruptions.must_stop.wait()
+        reason = await interruptions.reason()
+        assert reason and interruptions.signal
+        # KILL may follow within seconds, so the record comes first.
+        summary = self._run.recorder.summary
+        self.record.cause, self.record.ended_by = reason.cause, "signal"
+        if reason.cause is Cause.CANCELLED or reason.comes_back:
+            summary.outcome = "requeued" if reason.comes_back else "cancelled"
+        self._run.recorder.publish()
+        self._end(Ending("signal", reason.cause, grace=replace(CANCELLED, signal=interruptions.signal)))
+        await interruptions.must_hurry.wait()
+        await anyio.to_thread.run_sync(self._node.sweep, AT_ONCE)
+
+    async def _forward(self, number: signal.Signals) -> None:
+        """USR1 and USR2 go to the ranks that expect them. As a scheduler's warning they must not kill the job."""
+        with self._run.announcer.contained("passing on a signal"):
+            caught = await anyio.to_thread.run_sync(
+                partial(self._node.signal_ranks, number, only_if_caught=True)
+            )
+            if (
+                not caught
+                and self._run.scheduler.job_id is None
+                and self.job.pid
+                and not self.job.exited.is_set()
+            ):
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(self.job.pid, number)
+
+    def _on_read(self) -> None:
+        if self._ended.is_set():
+            return
+        if ending := self._tracker.trouble(self.account.progress):
+            self._end(ending)
+        if self.account.progress.first_step is not None:
+            self._listener.is_urgent = False
+        is_doomed = self._run.described.ends_with_a_rank and any(a.death for a in self.account.signs().alarms)
+        if is_doomed and not self._death_weighed and not self._run.settings.observe:
+            self._death_weighed = True
+            self._tracker.update(self.account.progress)
+            # Where no restart follows, the launcher is left to end by itself, with its own exit code.
+            if self._would_restart(self):
+                self._end(Ending("guard"))
+
+    async def _tick_forever(self, tasks: TaskGroup) -> None:
+        run, chores_at = self._run, 0.0
+        while True:
+            await anyio.sleep(_TICK)
+            now = self._clock.now()
+            run.announcer.service.watchdog()
+            with run.announcer.contained("keeping the records"):
+                self.account.settle(now)
+                self._on_read()
+                self._tracker.update(self.account.progress)
+                if now >= chores_at:
+                    chores_at = now + _CHORES_EVERY
+                    self._do_chores(tasks)
+            if not self._ended.is_set():
+                self._mind_deadline(now, tasks)
+            # After a bug the account may have missed progress, and a pause proves nothing.
+            if not self._ended.is_set() and run.announcer.bugs == self._bugs_before:
+                with run.announcer.contained("judging the job"):
+                    await self._judge(now, tasks)
+
+    async def _judge(self, now: float, tasks: TaskGroup) -> None:
+        signs = self.account.signs()
+        self._run.interruptions.at_prompt = signs.at_prompt
+        if verdict := self._lookout.look(now, signs, tasks):
+            await self._listener.catch_up(self.job.relay)
+            if self.account.signs().advanced_at == signs.advanced_at:
+                self._run.recorder.log("verdict", at=now, verdict=verdict)
+                self._run.announcer.say(f"{verdict.state}: {verdict.reason}; ending the attempt")
+                self._end(Ending("guard", verdict=verdict))
+
+    def _do_chores(self, tasks: TaskGroup) -> None:
+        run = self._run
+        if run.deadline.allocation.superseded or (run.lock and run.lock.was_taken_over()):
+            run.recorder.silenced = True
+            self._end(Ending("signal", Cause.CANCELLED, "the job runs again elsewhere", AT_ONCE))
+        self.record.in_startup = self._lookout.judge.in_startup
+        self._lookout.revise_limits(self.account.signs())
+        self._lookout.answer_request(tasks)
+        self._tracker.keep_current(self.account.progress)
+        if run.scheduler.job_id is not None or run.settings.walltime:
+            with contextlib.suppress(OSError):
+                run.recorder.folder.requeue_request.unlink()
+                self._stop_as_planned(Cause.PREEMPTED, "a requeue was asked for")
+
+    def _mind_deadline(self, now: float, tasks: TaskGroup) -> None:
+        run, deadline, progress = self._run, self._run.deadline, self.account.progress
+        if deadline.epoch is None:
+            return
+        has_saved = progress.checkpoints or run.settings.checkpoint_signal
+        can_continue = run.resumes() or (bool(has_saved) and run.safe_to_rerun())
+        left, margin = deadline.left(), deadline.margin
+        decision = self._timer.decide(now, left, margin, progress, can_continue=can_continue)
+        if deadline.allocation.preempted and can_continue and decision != "finishing":
+            self._stop_as_planned(Cause.PREEMPTED, "the scheduler wants the nodes back")
+        elif decision == "stop" or (not deadline.is_enforced_by_scheduler and left < min(margin / 5, 5)):
+            self._stop_as_planned(Cause.WALLTIME, "the time limit is near")
+        elif decision == "overrun":
+            run.announcer.note(
+                "the time limit is near; the job is left to run, as it could not continue later"
+            )
+            if deadline.grace_left() == 0 and not run.cleaned_up:
+                self._start(tasks, "cleaning up", partial(clean_up, run))
+
+    def _stop_as_planned(self, cause: Cause, headline: str) -> None:
+        if not self._run.settings.observe:
+            left = self._run.deadline.left()
+            self._run.announcer.say(
+                f"{headline}{f' ({format_duration(left)} left)' if left < 1e9 else ''}; stopping"
+            )
+        self._end(Ending("guard", cause, headline))
+
+    async def _stop(self) -> None:
+        run, ending, grace = self._run, self.ending, self.ending.grace
+        in_thread = anyio.to_thread.run_sync
+        if ending.by == "job" and not ending.host and self.job.exit_code == 0:
+            with anyio.move_on_after(0.1):
+                await self.job.emptied.wait()
+                return
+            with anyio.CancelScope():
+                await _first_of(
+                    partial(in_thread, self._node.await_leftovers, abandon_on_cancel=True),
+                    run.interruptions.must_stop.wait,
+                )
+        if ending.cause in (Cause.WALLTIME, Cause.PREEMPTED):
+            await self._ask_for_checkpoint()
+            if ending.by == "guard":
+                left = max(run.deadline.grace_left(), FAILED.idle)
+                grace = Grace(idle=left, computing=left, saving=left)
+        if ending.by != "signal":
+            grace = replace(grace, saving=min(grace.saving, max(run.deadline.left() - 5, grace.idle)))
+        async with anyio.create_task_group() as tasks:
+            if run.others:
+                tasks.start_soon(run.others.wind_down, grace)
+            await in_thread(self._node.wind_down, grace)
+        if ending.cause in (Cause.WALLTIME, Cause.PREEMPTED) and ending.by == "guard":
+            left = max(run.deadline.grace_left(), FAILED.idle)
+            grace = Grace(idle=min(left, CANCELLED.idle), computing=left, saving=left)
+        if not await in_thread(self._node.sweep, grace):
+            self.unconfirmed.append(os.uname().nodename)
+        if run.others:
+            self.unconfirmed += await run.others.sweep(grace)
+        with anyio.move_on_after(1):
+            await self.job.exited.wait()
+
+    async def _ask_for_checkpoint(self) -> None:
+        run = self._run
+        if (number := run.settings.checkpoint_signal) is None:
+            return
+        saves, stepped_at = self.account.progress.checkpoints, self._clock.now()
+        run.recorder.log("checkpoint-signal", signal=number.name)
+        await anyio.to_thread.run_sync(self._node.signal_ranks, number)
+        if run.others:
+            await run.others.signal_ranks(number)
+        with anyio.move_on_after(
+            run.deadline.grace_left() * 0.7 if self.ending.by == "guard" else CANCELLED.idle
+        ):
+            while not self.job.exited.is_set():
+                progress = self.account.progress
+                # The announcement may come before the save; a later step shows that it is over.
+                if progress.checkpoints > saves and (progress.last_step_at or 0) > max(
+                    progress.checkpoint_at or 0, stepped_at
+                ):
+                    break
+                await anyio.sleep(0.05)
+
+    async def _close_record(self) -> None:
+        record = self.record
+        with self._run.announcer.contained("reading the output"):
+            await self._listener.catch_up(self.job.relay)
+            self.account.close(self._clock.now())
+            self._tracker.update(self.account.progress, final=True)
+            if self.ending.by == "job" and (trouble := self._tracker.trouble(self.account.progress)):
+                self._run.announcer.note(trouble.headline)
+            record.world_size = self.account.signs().world_size
+        record.in_startup = self._lookout.judge.in_startup
+        record.exit_code = self.ending.exit_code or self.job.exit_code
+        record.ended_by, record.ended_at = self.ending.by, time.time()
+        if self.ending.verdict:
+            record.stacks = list(self.ending.verdict.stacks)
+        self.ended_at = self._clock.now()
+
+
+async def _first_of(*waits: Callable[[], Awaitable[object]]) -> None:
+    async def finish(wait: Callable[[], Awaitable[object]]) -> None:
+        await wait()
+        tasks.cancel_scope.cancel()
+
+    async with anyio.create_task_group() as tasks:
+        for wait in waits:
+            tasks.start_soon(finish, wait)

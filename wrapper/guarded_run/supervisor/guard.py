@@ -1,0 +1,156 @@
+"""A run's course in one allocation: attempts, and what follows each."""
+
+import anyio
+
+from guarded_run.causes import Cause
+from guarded_run.commands.launch import Launch
+from guarded_run.durations import format_duration
+from guarded_run.errors import EXIT_GAVE_UP, EXIT_RUN_AGAIN
+from guarded_run.planning.budgets import INTERRUPTIONS
+from guarded_run.planning.policy import Plan
+from guarded_run.records.markdown import failure_line
+from guarded_run.schedulers.protocol import SchedulerError
+from guarded_run.summary import Attempt, Outcome
+from guarded_run.supervisor.aftermath import Aftermath
+from guarded_run.supervisor.attempt import LiveAttempt
+from guarded_run.supervisor.cleanup import clean_up
+from guarded_run.supervisor.run import Run
+
+_KILLED = 137
+_NOTIFICATIONS = 10.0
+
+
+class Supervisor:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._aftermath = Aftermath(run)
+
+    async def supervise(self) -> None:
+        """Leaves the outcome and the exit code in the summary."""
+        run = self._run
+        plan = Plan("restart")
+        while plan.action == "restart":
+            with anyio.move_on_after(plan.delay):
+                await run.interruptions.must_stop.wait()
+            command = tuple(run.recorder.state.command)
+            launch = Launch(command) if run.settings.observe else run.relauncher.launch(run.attempts)
+            if interruption := await run.interruptions.reason():
+                await self._conclude(
+                    "requeued" if interruption.comes_back else "cancelled", self._signalled_code()
+                )
+                return
+            live = LiveAttempt(run, launch, self._aftermath.would_restart)
+            await live.run()
+            plan = (
+                Plan("finish")
+                if live.record.exit_code == 0
+                else Plan("stop", "the guard had an internal error")
+            )
+            with run.announcer.contained("deciding what follows"):
+                plan = await self._aftermath.decide(live)
+            self._announce(live.record, plan)
+        await self._end(live.record, plan)
+
+    def _announce(self, attempt: Attempt, plan: Plan) -> None:
+        run = self._run
+        attempt.action, attempt.reason = plan.action, plan.reason
+        run.recorder.summary.verdict = None
+        run.recorder.log("plan", action=plan.action, reason=plan.reason)
+        if plan.action == "finish":
+            if attempt.total_steps and (attempt.last_step or 0) < min(
+                0.9 * attempt.total_steps, attempt.total_steps - 1
+            ):
+                run.announcer.note(f"the job exited 0 at step {attempt.last_step} of {attempt.total_steps}")
+            return
+        failure = (
+            failure_line(attempt) if attempt.cause is not Cause.NONE else f"exit code {attempt.exit_code}"
+        )
+        lines = [f"attempt {attempt.number} ended: {failure}"]
+        for correction in attempt.corrections:
+            lines += [f"{'taking back' if correction.taken_back else 'correcting'}: {correction.reason}"]
+            lines += [f"  {line}" for line in correction.diff]
+        if plan.action == "restart":
+            lines.append(f"restarting{f' in {format_duration(plan.delay)}' if plan.delay else ''}")
+        elif plan.action == "requeue":
+            lines.append(f"requeueing {plan.reason}".strip())
+        elif attempt.cause is not Cause.CANCELLED:
+            lines += [f"not running it again: {plan.reason}", *attempt.advice[:3]]
+        text = "\n".join(lines)
+        run.announcer.say(text)
+        if plan.action != "stop":
+            run.announcer.notify(plan.action, text)
+
+    def _signalled_code(self) -> int:
+        return 128 + (self._run.interruptions.signal or 15)
+
+    async def _end(self, attempt: Attempt, plan: Plan) -> None:
+        run = self._run
+        run.cleaned_up &= attempt.ended_by != "job"  # it has written more since a clean-up in the margin
+        if plan.action == "finish":
+            run.recorder.summary.next_command = run.relauncher.paste()
+            await self._conclude("succeeded", 0)
+        elif plan.action == "requeue":
+            await self._requeue(attempt)
+        elif attempt.cause is Cause.CANCELLED:
+            is_own = attempt.exit_code is not None and (
+                attempt.ended_by == "job" or attempt.exit_code not in (0, _KILLED)
+            )
+            await self._conclude("cancelled", attempt.exit_code or 0 if is_own else self._signalled_code())
+        elif attempt.cause in INTERRUPTIONS and run.safe_to_rerun() and run.recorder.state.requeue_refused:
+            await self._conclude("stopped", EXIT_RUN_AGAIN)
+        else:
+            code = attempt.exit_code if attempt.ended_by == "job" else None
+            await self._conclude(
+                "stopped" if attempt.cause in INTERRUPTIONS else "failed", code or EXIT_GAVE_UP
+            )
+
+    async def _requeue(self, attempt: Attempt) -> None:
+        run = self._run
+        # All is written first: the requeue ends this process within moments.
+        await self._conclude("requeued", EXIT_RUN_AGAIN)
+        await anyio.to_thread.run_sync(
+            run.announcer.close, min(_NOTIFICATIONS, max(run.deadline.left() / 4, 0))
+        )
+        await anyio.to_thread.run_sync(run.console.drain, 1)
+        interruption = await run.interruptions.reason()
+        if interruption and interruption.comes_back:
+            return
+        if interruption is None or interruption.cause is not Cause.CANCELLED:
+            try:
+                done = await self._aftermath.requeue()
+            except SchedulerError as error:
+                attempt.action, attempt.reason = "stop", f"the requeue failed: {error}"
+                run.recorder.state.requeue_refused = True
+                run.announcer.warn(attempt.reason)
+                self._record("stopped", EXIT_RUN_AGAIN)
+                return
+            if not done.cancelled:
+                self._record("requeued", done.exit_code)
+                return
+        attempt.action, attempt.reason = "stop", "it was cancelled"
+        self._record("cancelled", self._signalled_code())
+
+    def _record(self, outcome: Outcome, exit_code: int) -> None:
+        recorder = self._run.recorder
+        recorder.summary.outcome, recorder.summary.exit_code = outcome, exit_code
+        recorder.publish()
+
+    async def _conclude(self, outcome: Outcome, exit_code: int) -> None:
+        run = self._run
+        run.announcer.service.stopping()
+        if run.console.dropped:
+            run.announcer.note(f"{run.console.dropped} bytes of output were dropped: nobody read them")
+        self._record(outcome, exit_code)
+        if run.settings.cleanup and not run.recorder.silenced:
+            with run.announcer.contained("cleaning up"):
+                await clean_up(run)
+            run.recorder.publish()
+        run.recorder.log("finished", outcome=outcome, exit_code=exit_code)
+        if run.recorder.write_error:
+            run.announcer.say(f"{outcome}; the records could not be written: {run.recorder.write_error}")
+        elif outcome != "succeeded" or len(run.attempts) > 1:
+            run.announcer.say(f"{outcome}; the summary is in {run.recorder.folder.summary_md}")
+        if outcome == "succeeded":
+            run.announcer.notify("finished", f"succeeded at attempt {run.attempts[-1].number}")
+        elif outcome in ("failed", "stopped"):
+            run.announcer.notify("gave-up", f"{failure_line(run.attempts[-1])}\n{run.attempts[-1].reason}")

@@ -1,0 +1,109 @@
+"""Brings an attempt's output, from the pipes and from files, to its account and its record."""
+
+import glob
+import re
+import time
+from collections.abc import Callable, Hashable, Iterator
+
+import anyio
+
+from guarded_run.commands.outputs import RankFiles
+from guarded_run.judging.account import Account
+from guarded_run.process.relay import Relay
+from guarded_run.process.tail import Tail
+from guarded_run.reading.origins import Origin
+from guarded_run.records.output import OutputCopies
+from guarded_run.supervisor.clock import AttemptClock
+from guarded_run.supervisor.run import Run
+
+_GATHER = 0.05  # a chatty job's lines are read in batches
+_TURN = 0.05  # the longest that reading keeps the loop to itself
+_SWEEP_EVERY = 0.25
+_SWEEP_SHARE = 0.05  # of a core, for opening files
+_DISCOVERY_SHARE = 0.02
+_LAST_SWEEP = 10.0
+_TORCHRUN_FILES = RankFiles("*/attempt_*/*/std*.log", r"/(\d+)/std\w+\.log$", local=True, echoed=False)
+
+
+class Listener:
+    """Create it before the launch: what the files hold by then is passed over."""
+
+    def __init__(self, run: Run, number: int, clock: AttemptClock, on_read: Callable[[], None]) -> None:
+        self._run, self._clock, self._on_read = run, clock, on_read
+        self.account = Account(run.rulebook, run.described.layout)
+        self.is_urgent = False
+        folder = run.recorder.folder
+        self._copies = OutputCopies(folder, number, run.described.layout)
+        # An echo with torchrun's prefix says all that the file does.
+        self._rank_files = {f.glob: f for f in run.described.rank_files if not (f.echoed and f.local)}
+        self.variables = {}
+        if run.described.needs_log_dir:
+            self.variables["PET_LOG_DIR"] = log_dir = str(folder.attempt(number) / "torchrun")
+            self._rank_files[f"{glob.escape(log_dir)}/{_TORCHRUN_FILES.glob}"] = _TORCHRUN_FILES
+        self._remote = dict(run.others.outputs(number)) if run.others else {}
+        patterns = [*self._rank_files, *self._remote, *run.settings.follow]
+        self._tail = Tail(patterns, self._is_ours) if patterns else None
+
+    def _is_ours(self, pattern: str, path: str) -> bool:
+        """A broad --follow must not read the guard's own records back."""
+        return pattern in self._run.settings.follow and self._run.recorder.folder.holds_record(path)
+
+    def _read(self, source: Hashable, data: bytes, origin: Origin) -> None:
+        with self._run.announcer.contained("reading the output"):
+            self._copies.write(source, data, origin.rank)
+            self.account.feed(source, data, self._clock.now(), origin)
+            self._on_read()
+
+    def _pipe_chunks(self, relay: Relay) -> Iterator[int]:
+        while chunk := relay.take():
+            self._read(*chunk, Origin())
+            yield len(chunk[1])
+
+    def _file_chunks(self) -> Iterator[int]:
+        for pattern, path, data in self._tail.sweep() if self._tail else ():
+            if data:
+                origin = self._remote.get(pattern, Origin())
+                files = self._rank_files.get(pattern)
+                if files and (match := re.search(files.rank_pattern, path)):
+                    origin = Origin(local_rank=int(match[1])) if files.local else Origin(rank=int(match[1]))
+                self._read(path, data, origin)
+            yield len(data)
+
+    async def _consume(self, chunks: Iterator[int], limit: float = float("inf")) -> int:
+        total, began = 0, time.monotonic()
+        turn_began = began
+        for size in chunks:
+            total += size
+            if (now := time.monotonic()) - turn_began > _TURN:
+                if now - began > limit:
+                    break
+                await anyio.lowlevel.checkpoint()
+                turn_began = time.monotonic()
+        return total
+
+    async def follow_pipes(self, relay: Relay) -> None:
+        while True:
+            await relay.arrived.wait()
+            size = await self._consume(self._pipe_chunks(relay))
+            if not self.is_urgent:
+                await anyio.sleep(_GATHER if size < 1 << 16 else _GATHER / 25)
+
+    async def follow_files(self) -> None:
+        discover_at = 0.0
+        while self._tail:
+            began = time.monotonic()
+            if began >= discover_at:
+                await anyio.to_thread.run_sync(self._tail.discover, abandon_on_cancel=True)
+                discover_at = began + min(
+                    max((time.monotonic() - began) / _DISCOVERY_SHARE, _SWEEP_EVERY), 60
+                )
+            began = time.monotonic()
+            await self._consume(self._file_chunks())
+            await anyio.sleep(min(max((time.monotonic() - began) / _SWEEP_SHARE, _SWEEP_EVERY), 10))
+
+    async def catch_up(self, relay: Relay) -> None:
+        """Reads all that has been written, as is due before a verdict."""
+        await self._consume(self._pipe_chunks(relay), _LAST_SWEEP)
+        if self._tail:
+            self._tail.discover()
+            await self._consume(self._file_chunks(), _LAST_SWEEP)
