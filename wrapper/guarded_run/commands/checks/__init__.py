@@ -1,0 +1,1 @@
+"""Finds mistakes in a launch before it runs."""

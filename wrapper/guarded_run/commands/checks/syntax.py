@@ -1,0 +1,57 @@
+"""Pipes and line breaks that lose a command's arguments or its exit code, and secrets in plain sight."""
+
+import re
+from collections.abc import Iterator
+
+from guarded_run.commands.checks.findings import Finding, Machine, Severity, finding
+from guarded_run.commands.command import Job
+from guarded_run.commands.options import is_override
+
+_TEE_OPTIONS = r"-[aip]+|--(?:append|ignore-interrupts|output-error.*|help|version)?|-"
+
+
+def check_lost_arguments(job: Job, severity: Severity) -> Iterator[Finding]:
+    if not job.program.words:
+        return
+    first, *arguments = job.program.words
+    if job.program.name == "tee":
+        for word in arguments:
+            if is_override(word.text) or (
+                word.text.startswith("-") and not re.fullmatch(_TEE_OPTIONS, word.text)
+            ):
+                message = (
+                    f"the pipe swallows an argument: {word.text} comes after | tee, so tee gets it and the "
+                    "program does not; move the pipe to the end of the command"
+                )
+                yield finding(severity, "swallowed-argument", message, word)
+                return
+    is_stray = re.match(r"--[A-Za-z]", first.text) or (
+        is_override(first.text) and "." in first.text.split("=")[0]
+    )
+    if is_stray and not job.is_python and first.source:
+        message = (
+            f"{first.text} starts a new command, so the program does not get it; the line before needs "
+            "a backslash at its very end, with no comment or blank line between"
+        )
+        yield finding(severity, "lost-argument", message, first)
+
+
+def check_pipe(job: Job) -> Iterator[Finding]:
+    if job.context.piped:
+        message = "the pipe hides the job's exit code, so a failure looks like success; add set -o pipefail"
+        yield finding("warning", "no-pipefail", message, job.start)
+
+
+def check_secrets(job: Job, machine: Machine) -> Iterator[Finding]:
+    texts = [word.text for word in job.words]
+    scripts = [word.source.holder for word in job.words if word.source and word.source.holder]
+    for word, before, masked in zip(job.words, ["", *texts], machine.masked(texts), strict=False):
+        if word.text != masked:
+            name = before if before.startswith("-") and "=" not in word.text else word.text.partition("=")[0]
+            is_plain = name != word.text and not any(word is script for script in scripts)
+            message = (
+                f"a secret token is on the command line{f' ({name})' if is_plain else ''}, where other "
+                "users can see it with ps; pass it in an exported variable, such as HF_TOKEN"
+            )
+            yield finding("warning", "secret", message, word)
+            return

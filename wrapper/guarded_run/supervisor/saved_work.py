@@ -1,0 +1,74 @@
+"""This run's checkpoints, and how its command gets back to the newest."""
+
+import glob
+import os
+from collections.abc import Sequence
+
+from guarded_run.commands.launch import Edit, LaunchHistory
+from guarded_run.commands.resuming import how_to_resume
+from guarded_run.commands.trainer import Trainer
+from guarded_run.commands.words import UNKNOWN
+from guarded_run.probing.checkpoints import Checkpoint, find_checkpoints, is_complete
+from guarded_run.summary import Attempt
+
+
+class SavedWork:
+    """Each method looks at the disk anew."""
+
+    def __init__(self, trainer: Trainer, history: LaunchHistory, attempts: Sequence[Attempt]) -> None:
+        self.trainer = trainer
+        self.resuming = how_to_resume(trainer)
+        self.output = trainer.output() or UNKNOWN
+        self.folder = trainer.job.path(self.output) if trainer.profile.checkpoints else None
+        self._earlier = self.snapshot() if history.began_at is None else history.earlier
+        self._attempts = attempts
+
+    def candidates(self) -> list[Checkpoint]:
+        profile = self.trainer.profile
+        return find_checkpoints(self.folder, profile.checkpoints, profile.complete) if self.folder else []
+
+    def snapshot(self) -> dict[str, float]:
+        return dict.fromkeys(self._run_folders(), 0.0) | {one.name: one.saved_at for one in self.candidates()}
+
+    def newest(self) -> Checkpoint | None:
+        """The newest whole one that this run wrote."""
+        own = (one for one in self.candidates() if self._earlier.get(one.name) != one.saved_at)
+        others = tuple(f"{name}/" for name in self._folders_of_other_runs())
+        return next((one for one in own if not one.name.startswith(others) and self.is_whole(one)), None)
+
+    def earlier(self) -> Checkpoint | None:
+        """The newest that another run left."""
+        return next((one for one in self.candidates() if self._earlier.get(one.name) == one.saved_at), None)
+
+    def starts_from_earlier(self) -> bool:
+        """Whether the user's own command continues from a checkpoint that was there before."""
+        option = self.resuming.option
+        is_told = self.resuming.by_itself or (option and self.trainer.first_on([option]))
+        return bool(is_told) and any(map(self.is_whole, self.candidates()))
+
+    def is_whole(self, checkpoint: Checkpoint) -> bool:
+        return is_complete(os.path.join(self.folder or "", checkpoint.name), self.trainer.profile.complete)
+
+    def edit(self, checkpoint: str) -> Edit | None:
+        return self.resuming.edit(self.trainer, os.path.join(self.output, checkpoint), self.output)
+
+    def wrong_pick(self) -> Checkpoint | None:
+        """The checkpoint that a program which picks the highest step would load, if it must not."""
+        highest = max(self.candidates(), key=lambda one: one.step, default=None)
+        if highest is None or (self.is_whole(highest) and self.resuming.by_itself):
+            return None
+        return None if highest == self.newest() else highest
+
+    def _run_folders(self) -> list[str]:
+        pattern = self.trainer.profile.run_folders
+        return glob.glob(pattern, root_dir=self.folder) if pattern and self.folder else []
+
+    def _folders_of_other_runs(self) -> list[str]:
+        """Lightning makes a version_N for each start. With more than one an attempt, some are not ours."""
+        folders = self._run_folders()
+        new = [name for name in folders if name not in self._earlier]
+        job_ids = tuple(f"_{attempt.job_id}" for attempt in self._attempts if attempt.job_id)
+        if own := [name for name in folders if name.endswith(job_ids)]:
+            return [name for name in folders if name not in own]
+        versions = {os.path.basename(name) for name in new}
+        return folders if len(versions) > max(len(self._attempts), 1) else [*set(folders) - set(new)]
