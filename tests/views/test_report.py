@@ -42,12 +42,11 @@ def test_a_week_in_the_queue_does_not_hide_the_work(runs):
 
 
 def test_thinning_keeps_a_spike():
-    series = charts.Series()
-    for index in range(20_000):
-        series.add(1, index / 200, 99.0 if index == 12_345 else 1.0)
-    [line] = series.lines()
-    assert len(line) < 1300
-    assert (12_345 / 200, 99.0) in line
+    axis = charts.TimeAxis([time_spent.Span("training", 0, 20_000, 1)])
+    rows = (charts.Row("progress", at, 1, loss=8.0 if at == 12_346 else 1.0) for at in range(20_000))
+    [loss] = charts.draw(rows, axis, {1})
+    assert loss.path.count("L") < 1300
+    assert "L61.73 0.00" in loss.path
 
 
 def test_damaged_rows_are_passed_over(tmp_path):

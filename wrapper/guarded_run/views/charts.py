@@ -3,8 +3,9 @@
 import math
 import time
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
-from itertools import groupby
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby, islice
+from operator import itemgetter
 from pathlib import Path
 
 import msgspec
@@ -43,6 +44,10 @@ class TimeAxis:
                 self._times.append(span.end)
                 self._lengths.append(self._lengths[-1] + length)
 
+    @property
+    def column_seconds(self) -> float:
+        return max(self._lengths[-1] / _COLUMNS, 1e-6)
+
     def position(self, at: float) -> float:
         return 100 * _interpolate(at, self._times, self._lengths) / self._lengths[-1]
 
@@ -62,7 +67,7 @@ def _interpolate(value: float, source: list[float], target: list[float]) -> floa
     return target[index - 1] + min(max(share, 0), 1) * (target[index] - target[index - 1])
 
 
-class Row(Struct, frozen=True):
+class Row(Struct, frozen=True, gc=False):
     event: str
     time: float
     attempt: int
@@ -91,23 +96,32 @@ Point = tuple[float, float]
 class Series:
     """One value over time, in bounded memory."""
 
-    def __init__(self) -> None:
+    def __init__(self, axis: TimeAxis) -> None:
+        self._axis = axis
         self._columns: dict[tuple[int, int], list[Point]] = {}
 
-    def add(self, attempt: int, position: float, value: float | None) -> None:
-        if value is None or not abs(value) < _LARGEST_VALUE:
-            return
-        point = position, value
-        extremes = self._columns.setdefault((attempt, int(position * _COLUMNS / 100)), [point, point])
-        if value < extremes[0][1]:
-            extremes[0] = point
-        elif value > extremes[1][1]:
-            extremes[1] = point
+    def add(self, attempt: int, points: Sequence[Point]) -> None:
+        """`points` are times and values that share a column."""
+        if points:
+            key = attempt, int(self._axis.position(points[0][0]) * _COLUMNS / 100)
+            points = [*self._columns.get(key, ()), *points]
+            self._columns[key] = [min(points, key=itemgetter(1)), max(points, key=itemgetter(1))]
 
     def lines(self) -> list[list[Point]]:
         """One for each attempt."""
         by_attempt = groupby(sorted(self._columns.items()), key=lambda item: item[0][0])
-        return [sorted({point for _, extremes in columns for point in extremes}) for _, columns in by_attempt]
+        lines = (
+            sorted(
+                {
+                    (self._axis.position(at), value)
+                    for _, extremes in columns
+                    for at, value in extremes
+                    if abs(value) < _LARGEST_VALUE
+                }
+            )
+            for _, columns in by_attempt
+        )
+        return [line for line in lines if line]
 
 
 class Chart(Struct, frozen=True):
@@ -117,7 +131,7 @@ class Chart(Struct, frozen=True):
     marks: list[Point]
 
 
-def _chart(title: str, series: Series, marks: Series, is_count: bool) -> Chart | None:
+def _chart(title: str, series: Series, marks: list[list[Point]], is_count: bool) -> Chart | None:
     lines = series.lines()
     values = [value for line in lines for _, value in line]
     if not values:
@@ -141,7 +155,7 @@ def _chart(title: str, series: Series, marks: Series, is_count: bool) -> Chart |
         f"{title} (log scale)" if is_log else title,
         path,
         [Tick(height(level), words.number(10**level if is_log else level, 5)) for level in levels],
-        list({int(x / _MARK_GAP): (x, height(y)) for line in marks.lines() for x, y in line}.values()),
+        list({int(x / _MARK_GAP): (x, height(y)) for line in marks for x, y in line}.values()),
     )
 
 
@@ -154,15 +168,15 @@ def _round_levels(low: float, high: float, whole: bool) -> list[float]:
 
 
 def draw(rows: Iterable[Row], axis: TimeAxis, attempts: set[int]) -> list[Chart]:
-    steps, losses, checkpoints = Series(), Series(), Series()
-    for row in rows:
-        if row.attempt not in attempts:
-            continue
-        position = axis.position(row.time)
-        if row.event == "progress":
-            steps.add(row.attempt, position, row.step)
-            losses.add(row.attempt, position, row.loss)
-        elif row.event == "checkpoint":
-            checkpoints.add(0, position, row.step)
-    charts = _chart("Step", steps, checkpoints, True), _chart("Loss", losses, Series(), False)
+    steps, losses, checkpoints = Series(axis), Series(axis), Series(axis)
+    width = axis.column_seconds
+    for (event, attempt, _), group in groupby(rows, lambda row: (row.event, row.attempt, row.time // width)):
+        while attempt in attempts and (column := list(islice(group, 10_000))):
+            counted = [(row.time, row.step) for row in column if row.step is not None]
+            if event == "checkpoint":
+                checkpoints.add(attempt, counted)
+            elif event == "progress":
+                steps.add(attempt, counted)
+                losses.add(attempt, [(row.time, row.loss) for row in column if row.loss is not None])
+    charts = _chart("Step", steps, checkpoints.lines(), True), _chart("Loss", losses, [], False)
     return [chart for chart in charts if chart]
