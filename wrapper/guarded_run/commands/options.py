@@ -138,7 +138,7 @@ def _read_option(tool: Tool, words: Sequence[Word], options: list[Option]) -> in
     elif tool.style == "getopt" and name not in table:
         meant = {table[known][0] for known in table if known.startswith(name)}
         name = meant.pop() if len(meant) == 1 else name
-    key, values = table.get(name) or (name, _guess_values(word.text, words[1:]))
+    key, values = table.get(name) or (name, _guess_values(name, words[1:]))
     if equals or not values or len(words) <= values:
         options.append(Option(key, spelling + equals, value if equals else None, word))
         return 1
@@ -146,8 +146,8 @@ def _read_option(tool: Tool, words: Sequence[Word], options: list[Option]) -> in
     return 1 + values
 
 
-def _guess_values(option: str, following: Sequence[Word]) -> int:
+def _guess_values(name: str, following: Sequence[Word]) -> int:
     """For an option of a plug-in, or of a newer version."""
-    if not following or option.startswith("--no-") or following[0].text.startswith("-"):
+    if len(name) == 1 or not following or name.startswith("no-") or following[0].text.startswith("-"):
         return 0
     return 0 if _looks_like_program(following[0].text) else 1

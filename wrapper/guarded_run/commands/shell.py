@@ -115,7 +115,11 @@ class _Reader:
 
     def _list(self, node: Node, more: Sequence[Node]) -> None:
         first, last = node.named_children[0], node.named_children[-1]
+        piped = self.piped
+        # The grammar reads `a && b 2>&1 | c` as if the pipe took both commands' output.
+        self.piped &= node.parent is None or node.parent.type not in ("redirected_statement", "pipeline")
         self.visit(first)
+        self.piped = piped
         after_test = first.type == "test_command" or self.expander.text(first).startswith("test ")
         if after_test or any(child.type == "||" for child in node.children):
             self._branch([last], certain=False)

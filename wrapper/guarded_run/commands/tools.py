@@ -64,7 +64,7 @@ SRUN = Tool(
     "task-prolog threads|T time|t wait|W",
 )
 PYTHON = Tool("python", valued="m c W X check-hash-based-pycs")
-SHELL = Tool("shell", flags="login|l noprofile norc posix", valued="o O rcfile init-file")
+SHELL = Tool("shell", flags="c e x u i login|l noprofile norc posix", valued="o O rcfile init-file")
 ENV = Tool("env", flags="ignore-environment|i null|0 debug|v", valued="unset|u chdir|C split-string|S")
 _UV = Tool(
     "uv",
