@@ -24,7 +24,7 @@ def format_duration(seconds: float) -> str:
     if seconds < 9.95:
         return f"{round(max(seconds, 0), 1):g}s"
     left = round(seconds)
-    parts = []
+    parts: list[str] = []
     for name, unit in zip("dhms", _SECONDS, strict=True):
         count, left = divmod(left, unit)
         if count or parts:

@@ -58,6 +58,7 @@ class Guard(Struct, frozen=True):
     host: str
     pid: int
     started_at: float  # tells a recycled pid from ours
+    pid_space: str = ""  # a container can share its host's name, but not its pids
 
 
 class Summary(Struct, kw_only=True):
