@@ -29,9 +29,11 @@ def job_processes(tag: str, root_pid: int | None, *, search: bool = False) -> li
 
 def _carries(process: psutil.Process, tag: str) -> bool:
     environ = process.environ()
+    if environ.get(TAG_VARIABLE) != tag:
+        return False
     # Several Slurm nodes can share one machine; each looks after its own ranks.
-    here = os.environ.get(_NODE_VARIABLE)
-    return environ.get(TAG_VARIABLE) == tag and (here is None or environ.get(_NODE_VARIABLE, here) == here)
+    is_named_alike = environ.get(_NODE_VARIABLE) == os.environ.get(_NODE_VARIABLE)
+    return is_named_alike or os.readlink(f"/proc/{process.pid}/ns/uts") == os.readlink("/proc/self/ns/uts")
 
 
 def is_alive(process: psutil.Process) -> bool:

@@ -10,6 +10,7 @@ import msgspec
 
 MASK = "[redacted]"
 _SHORTEST_KNOWN_SECRET = 6  # masking every "1" or "true" would ruin the records
+_LONG_TEXT = 20_000
 
 # A name ends in one of these words. "tokenizer", "max_tokens" and "eos_token" are not secrets.
 _SECRET_NAME = (
@@ -31,7 +32,7 @@ _SHAPES = (
     r"\b(?:hf_[A-Za-z0-9]{20,}|hf_[A-Z0-9_]{16,}|api_org_\w{20,}|gh[pousr]_\w{20,}|github_pat_\w{20,}"
     r"|glpat-[\w-]{16,}|sk-[\w-]{20,}|xox[a-z]-[\w-]{10,}|(?:AKIA|ASIA)[A-Z0-9]{16}|AIza[\w-]{30,}"
     r"|nvapi-[\w-]{20,}|wandb_v1_\w{20,}|dapi[0-9a-f]{32}|pypi-[\w-]{30,}|ya29\.[\w-]{20,}"
-    r"|eyJ[\w-]{8,2000}\.[\w-]{8,}\.[\w-]*)"
+    r"|eyJ[\w-]{8,1000}\.[\w-]{8,}\.[\w-]*)"
     r"|-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----[\s\S]*?(?:-----END [A-Z ]{0,20}PRIVATE KEY-----|\Z)"
 )
 _IN_CONTEXT = (
@@ -93,16 +94,38 @@ def _is_secret_value(value: str) -> bool:
     return value.lower() not in _NOT_A_SECRET and not value.startswith(("$", MASK[:-1]))
 
 
+@cache
+def _screen(pattern: str) -> Any:
+    """The pattern without its lookarounds, on RE2: it matches more, and a hundred times as fast."""
+    import re2
+
+    return re2.compile(re.sub(r"\(\?<?[=!][^()]*\)", "", pattern).replace(r"\Z", "$").encode())
+
+
+def _matches(pattern: str, text: str) -> Iterable[re.Match[str]]:
+    """In long text, only the lines that the screen finds are searched."""
+    if len(text) < _LONG_TEXT:
+        yield from re.finditer(pattern, text)
+        return
+    exact, same_offsets, position = re.compile(pattern), text.encode("ascii", "replace"), 0
+    while suspect := _screen(pattern).search(same_offsets, position):
+        line_end = text.find("\n", suspect.start()) + 1 or len(text)
+        found = exact.search(text, max(suspect.start() - 100, position), line_end)  # a name may begin earlier
+        if match := found and exact.match(text, found.start()):  # a key goes on past the line
+            yield match
+        position = match.end() if match else line_end
+
+
 def _secret_spans(text: str) -> Iterable[tuple[int, int]]:
     if not _may_hold_secret(text):
         return
-    for match in re.finditer(_SHAPES, text):
+    for match in _matches(_SHAPES, text):
         yield match.span()
-    for match in re.finditer(_IN_CONTEXT, text):
+    for match in _matches(_IN_CONTEXT, text):
         if _is_secret_value(match["value"]):
             yield match.span("value")
     for pattern in _NAMED:
-        for match in re.finditer(pattern, text):
+        for match in _matches(pattern, text):
             quote = match["value"][0] in "\"'"
             start, end = match.start("value") + quote, match.end("value") - quote
             if is_secret_name(match["name"]) and _is_secret_value(text[start:end]):

@@ -56,7 +56,9 @@ class Aftermath:
             run.relauncher.accept(proposal)
             attempt.corrections += proposal.corrections
         else:
-            run.recorder.summary.next_command = proposal.suggested_command
+            attempt.corrections += [change for change in proposal.corrections if change.taken_back]
+            resuming = run.relauncher.paste(resuming=True) if diagnosis.cause is not Cause.NONE else None
+            run.recorder.summary.next_command = proposal.suggested_command or resuming
         return plan
 
     async def _diagnose(self, live: LiveAttempt) -> Diagnosis:
@@ -94,6 +96,8 @@ class Aftermath:
             )
         if diagnosis.cause in (Cause.NONE, Cause.CANCELLED, *INTERRUPTIONS):
             return diagnosis
+        if diagnosis.rank is None:
+            diagnosis = replace(diagnosis, rank=ending.rank)
         is_here = (
             not run.others
             and len(run.deadline.allocation.nodes) <= 1
@@ -114,7 +118,8 @@ class Aftermath:
             corrected=proposal.corrects,
             probable="probable" in diagnosis.facts,
             finished=live.account.progress.finished,
-            restart_obstacle=obstacle,
+            restart_obstacle=obstacle or (run.others.restart_obstacle() if run.others else None),
+            requeue_obstacle=run.requeue_obstacle(),
         )
 
     async def _choose(self, live: LiveAttempt, diagnosis: Diagnosis, proposal: Proposal) -> Plan:
@@ -151,8 +156,9 @@ class Aftermath:
         from guarded_run.cluster.this_node import ThisNode
 
         run = self._run
-        faults = await run.others.faults() if run.others else {}
-        if fault := await anyio.to_thread.run_sync(ThisNode.fault, run.recorder.folder.path, None):
+        gpus = run.described.layout.gpus_per_node
+        faults = await run.others.faults(gpus) if run.others else {}
+        if fault := await anyio.to_thread.run_sync(ThisNode.fault, run.recorder.folder.path, gpus):
             faults[os.uname().nodename] = fault
         return faults
 

@@ -14,25 +14,25 @@ from msgspec.structs import replace
 
 from guarded_run.causes import Cause
 from guarded_run.commands.launch import Launch
-from guarded_run.durations import format_duration
-from guarded_run.planning.walltime import StopTimer
-from guarded_run.process.grace import AT_ONCE, CANCELLED, FAILED, Grace
+from guarded_run.process.grace import AT_ONCE, CANCELLED
 from guarded_run.process.job import Job
 from guarded_run.summary import Attempt
 from guarded_run.supervisor.cleanup import clean_up
 from guarded_run.supervisor.clock import AttemptClock
 from guarded_run.supervisor.ending import Ending
 from guarded_run.supervisor.environment import job_environment
+from guarded_run.supervisor.halting import Halt
 from guarded_run.supervisor.listener import Listener
 from guarded_run.supervisor.lookout import Lookout
 from guarded_run.supervisor.run import Run
+from guarded_run.supervisor.timekeeper import Timekeeper
 from guarded_run.supervisor.tracker import Tracker
 
 if TYPE_CHECKING:
     from guarded_run.cluster.this_node import ThisNode
 
 _TICK = 0.25
-_CHORES_EVERY = 1.0
+_CHORES_EVERY = 0.9
 
 
 class LiveAttempt:
@@ -49,12 +49,13 @@ class LiveAttempt:
         self._listener = Listener(run, number, self._clock, self._on_read)
         self._listener.is_urgent = self._tracker.awaits_first_step
         self._lookout = Lookout(run, lambda: self._node)
-        self._timer = StopTimer(saves_on_signal=run.settings.checkpoint_signal is not None)
+        self._timekeeper = Timekeeper(run)
         self._bugs_before = run.announcer.bugs
         self._death_weighed = False
         self._ended = anyio.Event()
         self.account = self._listener.account
         self.ending = Ending("job")
+        self.ended_at = 0.0  # on the attempt's clock
         self.unconfirmed: list[str] = []  # hosts that may still have ranks
 
     @cached_property
@@ -73,7 +74,7 @@ class LiveAttempt:
         }
         run.recorder.publish()
         if run.others:
-            await run.others.begin(self.record.number, variables, self._launch, run.recorder.state.history)
+            run.others.begin(variables, run.recorder.state.command, self._launch)
         environ = job_environment(
             self._launch, variables | self._listener.variables, run.recorder.folder.path
         )
@@ -90,7 +91,8 @@ class LiveAttempt:
                 self._start(tasks, "watching the job", partial(self._tick_forever, tasks))
                 await self._ended.wait()
                 with run.announcer.contained("stopping the job"):
-                    await self._stop()
+                    halt = Halt(run, self.job, lambda: self._node, self.account, self.ending)
+                    self.unconfirmed = await halt.carry_out()
                 await anyio.to_thread.run_sync(self.job.relay.finish)
                 tasks.cancel_scope.cancel()
         finally:
@@ -105,12 +107,14 @@ class LiveAttempt:
 
         tasks.start_soon(contained)
 
-    def _end(self, ending: Ending) -> None:
-        if self._ended.is_set():
+    def _end(self, ending: Ending | None) -> None:
+        if ending is None or self._ended.is_set():
             return
         if ending.by == "guard" and self._run.settings.observe:
             self._run.announcer.note(f"would end the attempt: {ending.cause}: {ending.headline}")
             return
+        if ending.by == "guard" and ending.headline:
+            self._run.announcer.say(f"{ending.headline}; stopping the job")
         self.ending = ending
         self._ended.set()
 
@@ -124,13 +128,13 @@ class LiveAttempt:
 
     async def _await_follower(self) -> None:
         if self._run.others:
-            host, exit_code, signalled = await self._run.others.failure()
+            host, exit_code, signalled, rank = await self._run.others.failure()
             if signalled:
                 self._end(Ending("signal", Cause.CANCELLED, f"the guard on {host} was sent TERM", CANCELLED))
             elif exit_code is None:
                 self._end(Ending("guard", Cause.NODE_FAILURE, f"the guard on {host} is lost", host=host))
             elif not self._run.settings.observe:
-                self._end(Ending("job", host=host, exit_code=exit_code))
+                self._end(Ending("job", host=host, rank=rank, exit_code=exit_code))
 
     async def _await_signal(self) -> None:
         interruptions = self._run.interruptions
@@ -153,6 +157,8 @@ class LiveAttempt:
             caught = await anyio.to_thread.run_sync(
                 partial(self._node.signal_ranks, number, only_if_caught=True)
             )
+            if self._run.others:
+                caught |= await self._run.others.signal_ranks(number, only_if_caught=True)
             if (
                 not caught
                 and self._run.scheduler.job_id is None
@@ -165,8 +171,7 @@ class LiveAttempt:
     def _on_read(self) -> None:
         if self._ended.is_set():
             return
-        if ending := self._tracker.trouble(self.account.progress):
-            self._end(ending)
+        self._end(self._tracker.trouble(self.account.progress))
         if self.account.progress.first_step is not None:
             self._listener.is_urgent = False
         is_doomed = self._run.described.ends_with_a_rank and any(a.death for a in self.account.signs().alarms)
@@ -184,14 +189,13 @@ class LiveAttempt:
             now = self._clock.now()
             run.announcer.service.watchdog()
             with run.announcer.contained("keeping the records"):
+                self._listener.read_other_nodes()
                 self.account.settle(now)
                 self._on_read()
                 self._tracker.update(self.account.progress)
                 if now >= chores_at:
-                    chores_at = now + _CHORES_EVERY
-                    self._do_chores(tasks)
-            if not self._ended.is_set():
-                self._mind_deadline(now, tasks)
+                    chores_at = now + min(_CHORES_EVERY, run.deadline.left() / 20)
+                    self._do_chores(now, tasks)
             # After a bug the account may have missed progress, and a pause proves nothing.
             if not self._ended.is_set() and run.announcer.bugs == self._bugs_before:
                 with run.announcer.contained("judging the job"):
@@ -207,7 +211,7 @@ class LiveAttempt:
                 self._run.announcer.say(f"{verdict.state}: {verdict.reason}; ending the attempt")
                 self._end(Ending("guard", verdict=verdict))
 
-    def _do_chores(self, tasks: TaskGroup) -> None:
+    def _do_chores(self, now: float, tasks: TaskGroup) -> None:
         run = self._run
         if run.deadline.allocation.superseded or (run.lock and run.lock.was_taken_over()):
             run.recorder.silenced = True
@@ -216,91 +220,9 @@ class LiveAttempt:
         self._lookout.revise_limits(self.account.signs())
         self._lookout.answer_request(tasks)
         self._tracker.keep_current(self.account.progress)
-        if run.scheduler.job_id is not None or run.settings.walltime:
-            with contextlib.suppress(OSError):
-                run.recorder.folder.requeue_request.unlink()
-                self._stop_as_planned(Cause.PREEMPTED, "a requeue was asked for")
-
-    def _mind_deadline(self, now: float, tasks: TaskGroup) -> None:
-        run, deadline, progress = self._run, self._run.deadline, self.account.progress
-        if deadline.epoch is None:
-            return
-        has_saved = progress.checkpoints or run.settings.checkpoint_signal
-        can_continue = run.resumes() or (bool(has_saved) and run.safe_to_rerun())
-        left, margin = deadline.left(), deadline.margin
-        decision = self._timer.decide(now, left, margin, progress, can_continue=can_continue)
-        if deadline.allocation.preempted and can_continue and decision != "finishing":
-            self._stop_as_planned(Cause.PREEMPTED, "the scheduler wants the nodes back")
-        elif decision == "stop" or (not deadline.is_enforced_by_scheduler and left < min(margin / 5, 5)):
-            self._stop_as_planned(Cause.WALLTIME, "the time limit is near")
-        elif decision == "overrun":
-            run.announcer.note(
-                "the time limit is near; the job is left to run, as it could not continue later"
-            )
-            if deadline.grace_left() == 0 and not run.cleaned_up:
-                self._start(tasks, "cleaning up", partial(clean_up, run))
-
-    def _stop_as_planned(self, cause: Cause, headline: str) -> None:
-        if not self._run.settings.observe:
-            left = self._run.deadline.left()
-            self._run.announcer.say(
-                f"{headline}{f' ({format_duration(left)} left)' if left < 1e9 else ''}; stopping"
-            )
-        self._end(Ending("guard", cause, headline))
-
-    async def _stop(self) -> None:
-        run, ending, grace = self._run, self.ending, self.ending.grace
-        in_thread = anyio.to_thread.run_sync
-        if ending.by == "job" and not ending.host and self.job.exit_code == 0:
-            with anyio.move_on_after(0.1):
-                await self.job.emptied.wait()
-                return
-            with anyio.CancelScope():
-                await _first_of(
-                    partial(in_thread, self._node.await_leftovers, abandon_on_cancel=True),
-                    run.interruptions.must_stop.wait,
-                )
-        if ending.cause in (Cause.WALLTIME, Cause.PREEMPTED):
-            await self._ask_for_checkpoint()
-            if ending.by == "guard":
-                left = max(run.deadline.grace_left(), FAILED.idle)
-                grace = Grace(idle=left, computing=left, saving=left)
-        if ending.by != "signal":
-            grace = replace(grace, saving=min(grace.saving, max(run.deadline.left() - 5, grace.idle)))
-        async with anyio.create_task_group() as tasks:
-            if run.others:
-                tasks.start_soon(run.others.wind_down, grace)
-            await in_thread(self._node.wind_down, grace)
-        if ending.cause in (Cause.WALLTIME, Cause.PREEMPTED) and ending.by == "guard":
-            left = max(run.deadline.grace_left(), FAILED.idle)
-            grace = Grace(idle=min(left, CANCELLED.idle), computing=left, saving=left)
-        if not await in_thread(self._node.sweep, grace):
-            self.unconfirmed.append(os.uname().nodename)
-        if run.others:
-            self.unconfirmed += await run.others.sweep(grace)
-        with anyio.move_on_after(1):
-            await self.job.exited.wait()
-
-    async def _ask_for_checkpoint(self) -> None:
-        run = self._run
-        if (number := run.settings.checkpoint_signal) is None:
-            return
-        saves, stepped_at = self.account.progress.checkpoints, self._clock.now()
-        run.recorder.log("checkpoint-signal", signal=number.name)
-        await anyio.to_thread.run_sync(self._node.signal_ranks, number)
-        if run.others:
-            await run.others.signal_ranks(number)
-        with anyio.move_on_after(
-            run.deadline.grace_left() * 0.7 if self.ending.by == "guard" else CANCELLED.idle
-        ):
-            while not self.job.exited.is_set():
-                progress = self.account.progress
-                # The announcement may come before the save; a later step shows that it is over.
-                if progress.checkpoints > saves and (progress.last_step_at or 0) > max(
-                    progress.checkpoint_at or 0, stepped_at
-                ):
-                    break
-                await anyio.sleep(0.05)
+        self._end(self._timekeeper.requested_stop() or self._timekeeper.due_stop(now, self.account.progress))
+        if self._timekeeper.cleanup_is_due and not run.cleaned_up:
+            self._start(tasks, "cleaning up", partial(clean_up, run))
 
     async def _close_record(self) -> None:
         record = self.record
@@ -317,13 +239,3 @@ class LiveAttempt:
         if self.ending.verdict:
             record.stacks = list(self.ending.verdict.stacks)
         self.ended_at = self._clock.now()
-
-
-async def _first_of(*waits: Callable[[], Awaitable[object]]) -> None:
-    async def finish(wait: Callable[[], Awaitable[object]]) -> None:
-        await wait()
-        tasks.cancel_scope.cancel()
-
-    async with anyio.create_task_group() as tasks:
-        for wait in waits:
-            tasks.start_soon(finish, wait)

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from guarded_run.cluster.roles import Role
 from guarded_run.errors import EXIT_RUN_AGAIN, UsageError
 from guarded_run.locations import RUNS_FOLDER, user_state_dir
 from guarded_run.planning.resuming import safe_to_rerun
@@ -28,9 +29,11 @@ class Claim(NamedTuple):
     already_done: bool = False  # this step of a requeued job script has succeeded, and must not run again
 
 
-def folder_path(run_dir: str | None, scheduler: Scheduler, suffix: str = "") -> Path:
+def folder_path(run_dir: str | None, scheduler: Scheduler, role: Role) -> Path:
     name = scheduler.run_id() or f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
-    return Path(os.path.expanduser(run_dir) if run_dir else Path(RUNS_FOLDER, name + suffix)).absolute()
+    if run_dir:
+        return Path(os.path.expanduser(run_dir), role.run_suffix.strip("-.") * role.has_neighbours).absolute()
+    return Path(RUNS_FOLDER, name + role.run_suffix).absolute()
 
 
 def claim(path: Path, command: Sequence[str], scheduler: Scheduler, *, exactly: bool) -> Claim:

@@ -16,4 +16,5 @@ class Ending(Struct, frozen=True):
     grace: Grace = FAILED
     verdict: Verdict | None = None
     host: str | None = None
+    rank: int | None = None
     exit_code: int | None = None  # of a command on another node

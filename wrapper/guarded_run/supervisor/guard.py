@@ -39,6 +39,9 @@ class Supervisor:
                     "requeued" if interruption.comes_back else "cancelled", self._signalled_code()
                 )
                 return
+            if launch.resume and run.attempts:
+                run.attempts[-1].corrections.append(launch.resume)
+                run.announcer.say("\n  ".join([launch.resume.reason, *launch.resume.diff]))
             live = LiveAttempt(run, launch, self._aftermath.would_restart)
             await live.run()
             plan = (

@@ -40,8 +40,7 @@ class Listener:
         if run.described.needs_log_dir:
             self.variables["PET_LOG_DIR"] = log_dir = str(folder.attempt(number) / "torchrun")
             self._rank_files[f"{glob.escape(log_dir)}/{_TORCHRUN_FILES.glob}"] = _TORCHRUN_FILES
-        self._remote = dict(run.others.outputs(number)) if run.others else {}
-        patterns = [*self._rank_files, *self._remote, *run.settings.follow]
+        patterns = [*self._rank_files, *run.settings.follow]
         self._tail = Tail(patterns, self._is_ours) if patterns else None
 
     def _is_ours(self, pattern: str, path: str) -> bool:
@@ -62,7 +61,7 @@ class Listener:
     def _file_chunks(self) -> Iterator[int]:
         for pattern, path, data in self._tail.sweep() if self._tail else ():
             if data:
-                origin = self._remote.get(pattern, Origin())
+                origin = Origin()
                 files = self._rank_files.get(pattern)
                 if files and (match := re.search(files.rank_pattern, path)):
                     origin = Origin(local_rank=int(match[1])) if files.local else Origin(rank=int(match[1]))
@@ -80,6 +79,10 @@ class Listener:
                 await anyio.lowlevel.checkpoint()
                 turn_began = time.monotonic()
         return total
+
+    def read_other_nodes(self) -> None:
+        for source, data, origin in self._run.others.take_output() if self._run.others else ():
+            self._read(source, data, origin)
 
     async def follow_pipes(self, relay: Relay) -> None:
         while True:
@@ -104,6 +107,7 @@ class Listener:
     async def catch_up(self, relay: Relay) -> None:
         """Reads all that has been written, as is due before a verdict."""
         await self._consume(self._pipe_chunks(relay), _LAST_SWEEP)
+        self.read_other_nodes()
         if self._tail:
             self._tail.discover()
             await self._consume(self._file_chunks(), _LAST_SWEEP)

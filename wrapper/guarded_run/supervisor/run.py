@@ -4,6 +4,7 @@ import time
 from dataclasses import dataclass
 
 from guarded_run.cluster.protocol import OtherNodes
+from guarded_run.cluster.roles import Role
 from guarded_run.commands.outputs import Described
 from guarded_run.planning.resuming import resumes, safe_to_rerun
 from guarded_run.process.console import Console
@@ -33,11 +34,17 @@ class Run:
     recorder: Recorder
     announcer: Announcer
     lock: FolderLock | None
+    role: Role
     cleaned_up: bool = False
 
     @property
     def attempts(self) -> list[Attempt]:
         return self.recorder.summary.attempts
+
+    def requeue_obstacle(self) -> str | None:
+        if self.role.has_neighbours:
+            return "other tasks share the job"
+        return self.others.requeue_obstacle() if self.others else None
 
     def declared_to_resume(self) -> bool:
         return self.settings.resumable or self.relauncher.known_to_resume()

@@ -14,9 +14,11 @@ from guarded_run.cluster.roles import other_nodes, role
 from guarded_run.commands.launch import LaunchHistory
 from guarded_run.commands.outputs import describe
 from guarded_run.errors import EXIT_GAVE_UP
+from guarded_run.probing.machine import FILES
 from guarded_run.process.console import Console
 from guarded_run.process.signals import Signals
 from guarded_run.reading.rules import Rulebook
+from guarded_run.records.liveness import this_guard
 from guarded_run.records.recorder import Recorder
 from guarded_run.records.redaction import Redactor
 from guarded_run.records.state import RunState
@@ -24,7 +26,7 @@ from guarded_run.schedulers import mailbox
 from guarded_run.schedulers.detect import detect
 from guarded_run.schedulers.protocol import Scheduler
 from guarded_run.settings import Settings
-from guarded_run.summary import Guard, Summary
+from guarded_run.summary import Summary
 from guarded_run.supervisor import claiming
 from guarded_run.supervisor.announcer import Announcer
 from guarded_run.supervisor.deadline import Deadline
@@ -80,11 +82,11 @@ async def _guard(
     if settings.notify or settings.notify_command:
         from guarded_run.records.notifications import Notifier
 
-        notifier = Notifier(settings, redactor)
+        notifier = Notifier(settings, redactor, console.say)
     scheduler = detect(os.environ)
-    described = describe(command, os.environ)
+    described = describe(command, os.environ, FILES)
     part = role(os.environ, described)
-    path = claiming.folder_path(settings.run_dir, scheduler, part.run_suffix)
+    path = claiming.folder_path(settings.run_dir, scheduler, part)
     if part.index:
         from guarded_run.supervisor.follower import follow
 
@@ -103,18 +105,24 @@ async def _guard(
         return claim.summary
 
     recorder = _open_records(claim, command, settings, scheduler, redactor)
+    announcer = Announcer(console, recorder, notifier)
     run = Run(
         settings=settings,
         described=described,
         rulebook=rulebook,
-        relauncher=Relauncher(command, settings, recorder.state.history, claim.folder.path),
+        relauncher=Relauncher(
+            command, settings, recorder.state.history, claim.folder.path, guards=part.guards
+        ),
         scheduler=scheduler,
         deadline=deadline,
         interruptions=Interruptions(signals, scheduler),
-        others=other_nodes(part, scheduler, deadline.allocation, described, claim.folder.path),
+        others=other_nodes(
+            part, scheduler, deadline.allocation, described, claim.folder.path, announcer.note
+        ),
+        role=part,
         console=console,
         recorder=recorder,
-        announcer=Announcer(console, recorder, notifier),
+        announcer=announcer,
         lock=claim.lock,
     )
     if deadline.allocation.cancelled:
@@ -139,7 +147,7 @@ def _open_records(
         str(claim.folder.path),
         scheduler.name,
     )
-    summary.guard = Guard(os.uname().nodename, os.getpid(), _process_start())
+    summary.guard = this_guard()
     if summary.attempts and (last := summary.attempts[-1]).action is None:
         if last.ended_by is None:
             last.ended_by, last.cause, last.headline = (
@@ -158,12 +166,6 @@ def _open_records(
         requeue_refused=False,
     )
     return Recorder(claim.folder, summary, state, redactor)
-
-
-def _process_start() -> float:
-    with open("/proc/self/stat", "rb") as stat:
-        since_boot = int(stat.read().rpartition(b")")[2].split()[19]) / os.sysconf("SC_CLK_TCK")
-    return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + since_boot
 
 
 async def _supervise(run: Run) -> None:

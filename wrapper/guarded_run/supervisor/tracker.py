@@ -97,6 +97,5 @@ class Tracker:
             and not self._run.settings.observe
             and not self._run.resumes()
         ):
-            self._run.announcer.note(
-                f"after 10 minutes of steps a failure will not be retried: {NOT_KNOWN_TO_RESUME}"
-            )
+            reason = self._run.relauncher.why_not_resumable() or NOT_KNOWN_TO_RESUME
+            self._run.announcer.note(f"after 10 minutes of steps a failure will not be retried: {reason}")

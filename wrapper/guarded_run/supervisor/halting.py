@@ -1,0 +1,95 @@
+"""Stops an attempt's processes on every node, as gently as its ending calls for."""
+
+import os
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import TYPE_CHECKING
+
+import anyio
+from anyio.to_thread import run_sync
+from msgspec.structs import replace
+
+from guarded_run.judging.account import Account
+from guarded_run.planning.budgets import INTERRUPTIONS
+from guarded_run.process.grace import CANCELLED, FAILED, Grace
+from guarded_run.process.job import Job
+from guarded_run.supervisor.ending import Ending
+from guarded_run.supervisor.run import Run
+
+if TYPE_CHECKING:
+    from guarded_run.cluster.this_node import ThisNode
+
+_SIGNAL_SHARE = 0.7  # of the grace; the rest follows TERM
+_LAST_WORDS = 5.0
+
+
+async def first_of(*waits: Callable[[], Awaitable[object]]) -> None:
+    async def finish(wait: Callable[[], Awaitable[object]]) -> None:
+        await wait()
+        tasks.cancel_scope.cancel()
+
+    async with anyio.create_task_group() as tasks:
+        for wait in waits:
+            tasks.start_soon(finish, wait)
+
+
+class Halt:
+    def __init__(
+        self, run: Run, job: Job, node: Callable[[], "ThisNode"], account: Account, ending: Ending
+    ) -> None:
+        self._run, self._job, self._node, self._account, self._ending = run, job, node, account, ending
+        self._is_planned = ending.by == "guard" and ending.cause in INTERRUPTIONS
+        has_succeeded = ending.by == "job" and job.exit_code == 0 and not ending.host
+        self._has_succeeded = has_succeeded
+        self._others = None if has_succeeded else run.others  # reaching them costs a scheduler call
+
+    async def carry_out(self) -> list[str]:
+        """Gives the hosts where ranks may be left."""
+        if self._has_succeeded:
+            with anyio.move_on_after(0.1):
+                await self._job.emptied.wait()
+                return []
+            leftovers = partial(run_sync, self._node().await_leftovers, abandon_on_cancel=True)
+            await first_of(leftovers, self._run.interruptions.must_stop.wait)
+        if self._ending.cause in INTERRUPTIONS:
+            await self._ask_for_checkpoint()
+        async with anyio.create_task_group() as tasks:
+            if self._others:
+                tasks.start_soon(self._others.wind_down, self._grace())
+            await run_sync(self._node().wind_down, self._grace())
+        grace = replace(self._grace(), idle=min(self._grace().idle, CANCELLED.idle))
+        unconfirmed = [] if await run_sync(self._node().sweep, grace) else [os.uname().nodename]
+        if self._others:
+            unconfirmed += await self._others.sweep(grace)
+        with anyio.move_on_after(1):
+            await self._job.exited.wait()
+        return unconfirmed
+
+    def _grace(self) -> Grace:
+        grace, deadline = self._ending.grace, self._run.deadline
+        if self._is_planned:
+            left = max(deadline.grace_left(), FAILED.idle)
+            return Grace(idle=left, computing=left, saving=left)
+        if self._ending.by == "signal":
+            return grace
+        return replace(grace, saving=min(grace.saving, max(deadline.left() - _LAST_WORDS, grace.idle)))
+
+    async def _ask_for_checkpoint(self) -> None:
+        run = self._run
+        if (number := run.settings.checkpoint_signal) is None:
+            return
+        saves = self._account.progress.checkpoints
+        run.recorder.log("checkpoint-signal", signal=number.name)
+        await run_sync(self._node().signal_ranks, number)
+        if run.others:
+            await run.others.signal_ranks(number)
+        with anyio.move_on_after(
+            run.deadline.grace_left() * _SIGNAL_SHARE if self._is_planned else CANCELLED.idle
+        ):
+            while not (self._job.exited.is_set() or self._has_saved_since(saves)):  # noqa: ASYNC110
+                await anyio.sleep(0.05)
+
+    def _has_saved_since(self, saves: int) -> bool:
+        """The announcement may come before the save; a later step shows that it is over."""
+        progress = self._account.progress
+        return progress.checkpoints > saves and (progress.last_step_at or 0) > (progress.checkpoint_at or 0)
