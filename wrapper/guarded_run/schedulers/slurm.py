@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import threading
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -51,6 +52,8 @@ class Slurm(Scheduler):
         self._may_come_back = False
         self._was_cancelled = False
         self._ended_for_good = False
+        self._run_dir: Path | None = None
+        self._saving = threading.Lock()
 
     # A job submitted from inside another inherits that one's array and restart variables.
 
@@ -69,6 +72,7 @@ class Slurm(Scheduler):
         return f"slurm-{self.job_id}"
 
     def arrive(self, run_dir: Path) -> list[str]:
+        self._run_dir = run_dir
         if not self.restarts:
             return []
         logs = self._logs()
@@ -119,6 +123,8 @@ class Slurm(Scheduler):
         self._ended_for_good = not (
             requeued or job.get("JobState") in _ACTIVE or job.get("Reason") == "TimeLimit"
         )
+        if requeued and self._run_dir:  # KILL may come before the job has stopped
+            threading.Thread(target=self._save_logs, args=(self._run_dir,)).start()
         if requeued or job.get("Reason") == "NodeDown":
             failed = self._failed_node()
             lost_node = failed is not None or not requeued
@@ -323,5 +329,5 @@ class Slurm(Scheduler):
 
     def _save_logs(self, run_dir: Path) -> None:
         for log in self._logs():
-            with suppress(OSError):  # a full disk must not cost the requeue too
+            with self._saving, suppress(OSError):  # a full disk must not cost the requeue too
                 job_logs.save(log, run_dir)
