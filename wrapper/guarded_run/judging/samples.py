@@ -22,6 +22,8 @@ Wait = Literal[
     "debugger",  # or another prompt
     "unknown",
 ]
+# The loop around the main thread: one that only waits, or one that moves on by variables we cannot read.
+LoopKind = Literal["waiting", "advancing"] | None
 
 
 class Counters(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -59,8 +61,7 @@ class RankSample(Struct, frozen=True, kw_only=True, omit_defaults=True):
     line: str = ""  # the innermost frame of the job's own code
     digest: str = ""  # of the main thread's stack and locals
     threads_digest: str = ""  # of the other threads'
-    # The loop around the main thread: one that only waits, or one whose variables we cannot read.
-    loop: Literal["waiting", "advancing"] | None = None
+    loop: LoopKind = None
     failed: bool = False  # it is exiting, with a status other than 0
     in_startup: bool = False
     uses_gpu: bool = False

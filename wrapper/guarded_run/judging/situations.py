@@ -1,0 +1,198 @@
+"""What the ranks of a job that does no work are waiting for, and which of them is to blame."""
+
+from collections.abc import Collection, Sequence
+from enum import StrEnum
+from typing import NamedTuple
+
+from guarded_run.causes import Cause
+from guarded_run.judging.findings import Alarm, Signs
+from guarded_run.judging.samples import RankSample, Sample
+from guarded_run.judging.stacks import describe, equal_stacks
+from guarded_run.judging.work import GPU_MEMORY_PERCENT, Key, name_of
+
+_SPINNING_PERCENT = 90
+_WAITS_INSIDE_THE_JOB = ("lock", "native-lock", "pipe")
+_MEETING_PLACES = ("barrier", "all_reduce", "allreduce", "rendezvous", "sync")
+
+
+class Kind(StrEnum):
+    """In order of patience."""
+
+    BROKEN = "broken"
+    DEADLOCKED = "deadlocked"
+    LOCKED = "locked"  # idle, on a lock or pipe within the job
+    WAITING = "waiting"  # idle, on something outside it
+    UNSEEN = "unseen"
+
+
+class Situation(NamedTuple):
+    kind: Kind
+    reason: str
+    rank: int | None = None
+    host: str | None = None
+    cause: Cause = Cause.STALL
+    partly_unseen: bool = False
+    on_gpus: bool = False
+
+
+class _Rank(NamedTuple):
+    host: str
+    sample: RankSample
+    in_collective: bool
+    unseen: str
+
+    def __str__(self) -> str:
+        return f"{name_of(self.sample)} on {self.host}"
+
+
+def is_held(sample: Sample) -> bool:
+    """A person or the scheduler has paused the job, so its time does not count."""
+    waits = [rank.wait for _, rank in sample.ranks()]
+    return (
+        "debugger" in waits
+        or "output" in waits
+        or set(waits) == {"stopped"}
+        or any(node.launcher_stopped for node in sample.nodes)
+    )
+
+
+def assess(
+    sample: Sample, signs: Signs, opaque: Collection[Key], world_size: int | None, *, remote: bool
+) -> Situation:
+    ranks = _ranks(sample, opaque)
+    out_of_reach, gone = _absent(sample, world_size or signs.world_size, remote)
+    hidden = [rank for rank in ranks if rank.unseen]
+    partly_unseen = bool(out_of_reach or hidden)
+    if broken := _broken(ranks, signs.alarms):
+        return broken._replace(partly_unseen=partly_unseen)
+    if partly_unseen or not ranks:
+        if out_of_reach or not ranks:
+            return Situation(Kind.UNSEEN, out_of_reach or "no rank can be seen")
+        others_wait = all(rank.in_collective for rank in ranks if not rank.unseen)
+        culprit = hidden[0] if len(hidden) == 1 and others_wait else None
+        return _blame(Kind.UNSEEN, f"{hidden[0]} cannot be judged: {hidden[0].unseen}", culprit)
+    on_gpus = any(rank.sample.uses_gpu for rank in ranks)
+    leaving = [rank for rank in ranks if rank.sample.wait == "exiting"]
+    idle = [rank for rank in ranks if not rank.in_collective and rank.sample.wait != "exiting"]
+    if (gone or leaving) and not any(rank.in_collective for rank in ranks):
+        return Situation(Kind.UNSEEN, "some ranks have finished, and the rest wait for no other")
+    if idle:
+        return _idle(idle, ranks)
+    if gone:
+        who = f"rank {gone[0]} has" if len(gone) == 1 else f"{len(gone)} ranks have"
+        kind = Kind.BROKEN if signs.steps_begun and not on_gpus else Kind.DEADLOCKED
+        reason = f"{who} exited, and the others wait in a collective"
+        return Situation(kind, reason, gone[0] if len(gone) == 1 else None, on_gpus=on_gpus)
+    return _deadlocked(ranks, leaving, sample)._replace(on_gpus=on_gpus)
+
+
+def _ranks(sample: Sample, opaque: Collection[Key]) -> list[_Rank]:
+    gpus = {rank.pid: node.gpus for node in sample.nodes for rank in node.ranks if rank.uses_gpu}
+    ranks = []
+    for host, rank in sample.ranks():
+        in_reach = gpus.get(rank.pid, ())
+        own = [gpu for gpu in in_reach if rank.pid in gpu.pids] or in_reach
+        spinning = any((gpu.busy_percent or 0) >= _SPINNING_PERCENT for gpu in own)
+        still = all(gpu.memory_percent is not None and gpu.memory_percent < GPU_MEMORY_PERCENT for gpu in own)
+        in_collective, unseen = rank.wait in ("collective", "backward"), rank.unseen
+        if unseen or rank.wait == "stopped":
+            unseen = "" if rank.wait == "stopped" else unseen
+        elif rank.uses_gpu and not (own and still):
+            unseen = "its GPU's memory traffic cannot be read"
+        elif spinning and rank.uses_nccl:  # its host thread waits for a kernel that waits for the others
+            in_collective = in_collective or (
+                rank.wait in ("running", "native-lock") and rank.loop != "waiting"
+            )
+        elif spinning:
+            unseen = "its GPU runs one long kernel"
+        elif (host, rank.pid) in opaque:
+            unseen = f"it is busy, perhaps in one long native call, at {rank.line or 'an unknown line'}"
+        ranks.append(_Rank(host, rank, in_collective and not unseen, unseen))
+    return ranks
+
+
+def _absent(sample: Sample, world_size: int | None, remote: bool) -> tuple[str, list[int]]:
+    """Why some ranks are out of reach, or else the ranks that have exited."""
+    ranks = sample.ranks()
+    if sample.missing:
+        return f"{sample.missing[0]} did not answer", []
+    world_size = max((rank.world_size or 0 for _, rank in ranks), default=0) or world_size
+    if world_size is None:
+        return ("some ranks may be on other nodes" if remote else ""), []
+    if len(ranks) >= world_size:
+        return "", []
+    started_here = {host: rank.local_size for host, rank in ranks if rank.local_size}
+    numbers = {rank.rank for _, rank in ranks}
+    if sum(started_here.values()) < world_size or None in numbers or world_size > 1 << 20:
+        return f"only {len(ranks)} of {world_size} ranks can be seen", []
+    return "", [number for number in range(world_size) if number not in numbers]
+
+
+def _blame(kind: Kind, reason: str, culprit: _Rank | None, cause: Cause = Cause.STALL) -> Situation:
+    if culprit is None:
+        return Situation(kind, reason, cause=cause)
+    return Situation(kind, reason, culprit.sample.rank, culprit.host, cause)
+
+
+def _broken(ranks: Sequence[_Rank], alarms: Sequence[Alarm]) -> Situation | None:
+    if stopped := [rank for rank in ranks if rank.sample.wait == "stopped"]:
+        more = f", as are {len(stopped) - 1} more" if stopped[1:] else ""
+        return _blame(Kind.BROKEN, f"{stopped[0]} is stopped{more}", None if more else stopped[0])
+    leaving = [rank for rank in ranks if rank.sample.wait == "exiting"]
+    # A traceback that the job caught and printed looks the same, so someone must be left waiting.
+    if not any(rank.in_collective for rank in ranks) and len(leaving) < len(ranks):
+        return None
+    for alarm in alarms:
+        erred = [rank for rank in leaving if alarm.rank in (None, rank.sample.rank)]
+        if erred and (alarm.uncaught or len(leaving) < len(ranks)):
+            who = str(erred[0]) if len(erred) == 1 else f"each of {len(erred)} ranks"
+            reason = f"{who} hangs while exiting after an error"
+            return _blame(Kind.BROKEN, reason, erred[0] if len(erred) == 1 else None, alarm.cause)
+    if failed := [rank for rank in leaving if rank.sample.failed]:
+        return _blame(Kind.BROKEN, f"{failed[0]} has failed, and hangs while exiting", failed[0])
+    return None
+
+
+def _idle(idle: Sequence[_Rank], ranks: Sequence[_Rank]) -> Situation:
+    inside = all(rank.sample.wait in _WAITS_INSIDE_THE_JOB or _spins(rank.sample) for rank in idle)
+    suspects = [rank for rank in idle if not _may_wait_for_a_peer(rank.sample)] or idle
+    culprit = suspects[0] if len(suspects) == 1 else _odd_one(suspects, ranks)
+    if culprit:
+        reason = f"{culprit} is {describe(culprit.sample)}"
+    else:
+        reason = f"{len(idle)} ranks are idle; {suspects[0]} is {describe(suspects[0].sample)}"
+    return _blame(Kind.LOCKED if inside else Kind.WAITING, reason, culprit)
+
+
+def _spins(rank: RankSample) -> bool:
+    return rank.wait == "running" and rank.loop == "waiting"
+
+
+def _may_wait_for_a_peer(rank: RankSample) -> bool:
+    """Jobs build their own barriers from sockets, files and locks."""
+    named = any(
+        word in frame.partition(" ")[0].lower() for frame in rank.frames[:6] for word in _MEETING_PLACES
+    )
+    return (
+        named or rank.wait in ("socket", "native-lock") or (rank.wait == "sleep" and rank.loop == "waiting")
+    )
+
+
+def _odd_one(suspects: Sequence[_Rank], ranks: Sequence[_Rank]) -> _Rank | None:
+    """The only suspect whose stack no other rank shares. Of two that differ, neither is odd."""
+    alone = [group[0] for group in equal_stacks(rank.sample for rank in ranks) if len(group) == 1]
+    odd = [rank for rank in suspects if any(rank.sample is each for each in alone)]
+    return odd[0] if len(odd) == 1 else None
+
+
+def _deadlocked(ranks: Sequence[_Rank], leaving: Sequence[_Rank], sample: Sample) -> Situation:
+    if leaving:
+        reason = f"{leaving[0]} is exiting, and others wait for it in a collective"
+        return _blame(Kind.DEADLOCKED, reason, None if leaving[1:] else leaving[0])
+    reason = "all ranks wait in collectives"
+    reported = {number for node in sample.nodes for number in node.behind}
+    if len(behind := [rank for rank in ranks if rank.sample.rank in reported]) == 1:
+        return _blame(Kind.DEADLOCKED, f"{reason}; {behind[0]} has launched fewer than the rest", behind[0])
+    if odd := _odd_one(ranks, ranks):
+        return _blame(Kind.DEADLOCKED, f"{reason}; {odd} alone is at {odd.sample.line}", odd)
+    return Situation(Kind.DEADLOCKED, f"{reason}; which is at fault is not known")
