@@ -40,7 +40,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except UsageError as error:
         from guarded_run.records.redaction import Redactor
 
-        print(f"guarded-run: {Redactor(words, os.environ).text(str(error))}", file=sys.stderr)
+        addresses = [word.partition("=")[2] or word for word in words if "://" in word]
+        print(f"guarded-run: {Redactor(words, os.environ, addresses).text(str(error))}", file=sys.stderr)
         return EXIT_USAGE
     except KeyboardInterrupt:
         return 130

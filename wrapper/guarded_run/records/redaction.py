@@ -10,12 +10,11 @@ import msgspec
 
 MASK = "[redacted]"
 _SHORTEST_KNOWN_SECRET = 6  # masking every "1" or "true" would ruin the records
-_LONG_TEXT = 20_000
 
 # A name ends in one of these words. "tokenizer", "max_tokens" and "eos_token" are not secrets.
 _SECRET_NAME = (
     r"(?:token|secret|passw(?:or)?d|passphrase|credentials?|pwd"
-    r"|(?:api|access|secret|private|auth|account|wandb|license|storage|encryption|hub|openai)[-_.]?key)"
+    r"|(?-i:_KEY|_PAT)|(?:api|access|secret|private|auth|account|wandb|license|storage|encryption|hub|openai)[-_.]?key)"
     r"(?:[-_]?(?:id|value|base))?"
 )
 _HARMLESS_NAME = (
@@ -25,54 +24,56 @@ _HARMLESS_NAME = (
 )
 _VALUE = r"""(?P<value>"[^"\n]+"|'[^'\n]+'|[^\s"',;&|)}\]]+)"""
 _NAMED = (
-    rf"""(?i)(?<![\w.-])(?P<name>[\w.-]{{0,80}}?{_SECRET_NAME})\\?["']?(?:[ \t]*[=:][ \t]*|[ \t]*\.{{3,}} )\\?{_VALUE}""",
-    rf"""(?i)(?<![\w.-])(?P<name>--?[\w.-]{{0,80}}?{_SECRET_NAME})(?:["'], *|[ \t]+)(?!["']?-){_VALUE}""",
+    rf"""(?i)(?P<name>[\w.-]*{_SECRET_NAME})\\?["']?(?:[ \t]*[=:][ \t]*|[ \t]*\.{{3,}} )\\?{_VALUE}""",
+    rf"""(?i)(?:^|[^\w.-])(?P<name>-[\w.-]*{_SECRET_NAME})(?:["'], *|[ \t]+){_VALUE}""",
 )
 _SHAPES = (
-    r"\b(?:hf_[A-Za-z0-9]{20,}|hf_[A-Z0-9_]{16,}|api_org_\w{20,}|gh[pousr]_\w{20,}|github_pat_\w{20,}"
+    r"(?P<value>\b(?:hf_[A-Za-z0-9]{20,}|hf_[A-Z0-9_]{16,}|api_org_\w{20,}|gh[pousr]_\w{20,}|github_pat_\w{20,}"
     r"|glpat-[\w-]{16,}|sk-[\w-]{20,}|xox[a-z]-[\w-]{10,}|(?:AKIA|ASIA)[A-Z0-9]{16}|AIza[\w-]{30,}"
     r"|nvapi-[\w-]{20,}|wandb_v1_\w{20,}|dapi[0-9a-f]{32}|pypi-[\w-]{30,}|ya29\.[\w-]{20,}"
-    r"|eyJ[\w-]{8,1000}\.[\w-]{8,}\.[\w-]*)"
-    r"|-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----[\s\S]*?(?:-----END [A-Z ]{0,20}PRIVATE KEY-----|\Z)"
+    r"|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*)"
+    r"|-----BEGIN [A-Z ]*PRIVATE KEY-----[\s\S]*?(?:-----END [A-Z ]*PRIVATE KEY-----|$))"
 )
 _IN_CONTEXT = (
-    r"(?i)(?:://[^\s/:@]{0,200}:(?=[^\s/]{1,500}@)|\bbearer[ \t]+(?=\S{8})"
-    r"|\bauthorization[\"']?[:=][ \t]*[\"']?(?:basic|token)[ \t]+|[?&](?:sig|signature|x-amz-signature|key)="
-    r"|\bwandb[ \t]+login[ \t]+(?:--relogin[ \t]+)?(?!-)|hooks\.slack\.com/services/|/api/webhooks/)"
-    r"(?P<value>[^\s\"'&@]+)"
+    r"://[^\s/:@]*:(?P<value>[^\s/]+)@",
+    r"(?i)\bbearer[ \t]+(?P<value>[\w.~+/=-]{8,})",
+    r"""(?i)(?:\bauthorization["']?[:=][ \t]*["']?(?:basic|token)[ \t]+|[?&](?:sig|(?:x-amz-)?signature|key)="""
+    r"|\bwandb[ \t]+login[ \t]+(?:--relogin[ \t]+)?|hooks\.slack\.com/services/|/api/webhooks/)"
+    r"""(?P<value>[^\s"'&]+)""",
 )
 # Text with none of these cannot match above, which spares most strings the patterns and their compilation.
-_HINTS = (
-    *(
-        "token",
-        "secret",
-        "pass",
-        "credential",
-        "pwd",
-        "key",
-        "://",
-        "bearer",
-        "authorization",
-        "login",
-        "sig",
-    ),
-    *(
-        "hf_",
-        "api",
-        "ghp_",
-        "gho_",
-        "ghu_",
-        "ghs_",
-        "ghr_",
-        "github_pat",
-        "glpat",
-        "sk-",
-        "xox",
-        "akia",
-        "asia",
-    ),
-    *("aiza", "wandb_v1", "pypi-", "ya29", "eyj", "hooks"),
-)
+_HINTS = [
+    "token",
+    "secret",
+    "pass",
+    "credential",
+    "pwd",
+    "key",
+    "_pat",
+    "://",
+    "bearer",
+    "authorization",
+    "login",
+    "sig",
+    "hf_",
+    "api",
+    "ghp_",
+    "gho_",
+    "ghu_",
+    "ghs_",
+    "ghr_",
+    "glpat",
+    "sk-",
+    "xox",
+    "akia",
+    "asia",
+    "aiza",
+    "wandb_v1",
+    "pypi-",
+    "ya29",
+    "eyj",
+    "hooks",
+]
 _NOT_A_SECRET = frozenset({"true", "false", "none", "null", "0", "1", ""})
 
 
@@ -91,44 +92,27 @@ def _may_hold_secret(text: str) -> bool:
 
 
 def _is_secret_value(value: str) -> bool:
-    return value.lower() not in _NOT_A_SECRET and not value.startswith(("$", MASK[:-1]))
+    return value.lower() not in _NOT_A_SECRET and not value.startswith(("$", "--", MASK[:-1]))
 
 
 @cache
-def _screen(pattern: str) -> Any:
-    """The pattern without its lookarounds, on RE2: it matches more, and a hundred times as fast."""
-    import re2
+def _patterns() -> list[Any]:
+    import re2  # linear time on any text
 
-    return re2.compile(re.sub(r"\(\?<?[=!][^()]*\)", "", pattern).replace(r"\Z", "$").encode())
-
-
-def _matches(pattern: str, text: str) -> Iterable[re.Match[str]]:
-    """In long text, only the lines that the screen finds are searched."""
-    if len(text) < _LONG_TEXT:
-        yield from re.finditer(pattern, text)
-        return
-    exact, same_offsets, position = re.compile(pattern), text.encode("ascii", "replace"), 0
-    while suspect := _screen(pattern).search(same_offsets, position):
-        line_end = text.find("\n", suspect.start()) + 1 or len(text)
-        found = exact.search(text, max(suspect.start() - 100, position), line_end)  # a name may begin earlier
-        if match := found and exact.match(text, found.start()):  # a key goes on past the line
-            yield match
-        position = match.end() if match else line_end
+    return [re2.compile(pattern.encode()) for pattern in (_SHAPES, *_IN_CONTEXT, *_NAMED)]
 
 
 def _secret_spans(text: str) -> Iterable[tuple[int, int]]:
     if not _may_hold_secret(text):
         return
-    for match in _matches(_SHAPES, text):
-        yield match.span()
-    for match in _matches(_IN_CONTEXT, text):
-        if _is_secret_value(match["value"]):
-            yield match.span("value")
-    for pattern in _NAMED:
-        for match in _matches(pattern, text):
-            quote = match["value"][0] in "\"'"
-            start, end = match.start("value") + quote, match.end("value") - quote
-            if is_secret_name(match["name"]) and _is_secret_value(text[start:end]):
+    same_offsets = text.encode("ascii", "replace")
+    for pattern in _patterns():
+        for match in pattern.finditer(same_offsets):
+            *name, _ = match.groups()
+            start, end = match.span(len(name) + 1)
+            if text[start] in "\"'":
+                start, end = start + 1, end - 1
+            if _is_secret_value(text[start:end]) and all(is_secret_name(word.decode()) for word in name):
                 yield start, end
 
 

@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Literal
 
+from guarded_run.causes import Cause
 from guarded_run.process.console import Console
 from guarded_run.records import systemd
 from guarded_run.records.recorder import Recorder
@@ -38,7 +39,8 @@ class Announcer:
         if self._notifier:
             with self.contained("notifying"):
                 summary = self._recorder.redacted()
-                self._notifier.send(kind, f"guarded-run {summary.run_id}: {kind}", text, summary)
+                cause = "" if summary.cause is Cause.NONE else f" ({summary.cause})"
+                self._notifier.send(kind, f"guarded-run {summary.run_id}: {kind}{cause}", text, summary)
 
     def warn(self, text: str) -> None:
         self.say(text)

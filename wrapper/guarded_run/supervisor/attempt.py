@@ -152,7 +152,7 @@ class LiveAttempt:
         await anyio.to_thread.run_sync(self._node.sweep, AT_ONCE)
 
     async def _forward(self, number: signal.Signals) -> None:
-        """USR1 and USR2 go to the ranks that expect them. As a scheduler's warning they must not kill the job."""
+        """USR1 and USR2 go to the ranks that catch them. A scheduler's warning must not kill the job."""
         with self._run.announcer.contained("passing on a signal"):
             caught = await anyio.to_thread.run_sync(
                 partial(self._node.signal_ranks, number, only_if_caught=True)

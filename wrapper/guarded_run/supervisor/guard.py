@@ -156,4 +156,5 @@ class Supervisor:
         if outcome == "succeeded":
             run.announcer.notify("finished", f"succeeded at attempt {run.attempts[-1].number}")
         elif outcome in ("failed", "stopped"):
-            run.announcer.notify("gave-up", f"{failure_line(run.attempts[-1])}\n{run.attempts[-1].reason}")
+            last = run.attempts[-1]
+            run.announcer.notify("gave-up", "\n".join([failure_line(last), last.reason, *last.advice[:3]]))

@@ -50,7 +50,7 @@ def take_over_process() -> Signals:
 
 
 def guard(command: Sequence[str], settings: Settings, signals: Signals) -> Summary:
-    """Supervises `command`, and gives the redacted summary. Bad input raises UsageError before the job starts."""
+    """Gives the redacted summary. Bad input raises UsageError before the job starts."""
     redactor = Redactor(command, os.environ, settings.notify)
     console = Console(redactor)
     summary = anyio.run(_guard, list(command), settings, signals, console, redactor)

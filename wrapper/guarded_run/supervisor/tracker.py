@@ -26,7 +26,7 @@ class Tracker:
         self._checkpoints = 0
         self._logged_at = self._publish_at = self._published_at = float("-inf")
         self._logged_step: int | None = None
-        self._published: object = None
+        self._published: tuple[object, ...] = (None,)
         self._warned_of_nan = False
 
     @property
@@ -67,14 +67,10 @@ class Tracker:
         run, now = self._run, time.monotonic()
         summary = run.recorder.summary
         state = summary.verdict.state if summary.verdict else None
-        shown = (
-            progress.step,
-            progress.checkpoints,
-            state,
-            len(summary.notes),
-            run.deadline.allocation.deadline,
-        )
-        if now - self._published_at < HEARTBEAT and (shown == self._published or now < self._publish_at):
+        news = state, len(summary.notes), run.deadline.allocation.deadline
+        shown = news, progress.step, progress.checkpoints
+        is_due = news != self._published[0] or (shown != self._published and now >= self._publish_at)
+        if not is_due and now - self._published_at < HEARTBEAT:
             return
         self._note_if_unprotected(progress)
         summary.deadline = run.deadline.epoch
