@@ -38,7 +38,10 @@ def test_a_service_gets_inert_and_redacted_text():
         assert notify([("gave-up", "run\nfailed", body)], notify=addresses) == []
     plain, html = received
     assert (plain["title"], plain["type"]) == ("run failed", "failure")
-    assert plain["message"] == "<script>x</script> [redacted] @\u200beveryone <\u200b!channel>"
+    assert (
+        plain["message"]
+        == "<script>x</script> [redacted] @\u200beveryone <\u200b!channel>\nRun folder: runs/a"
+    )
     assert html["message"].startswith("&lt;script&gt;")
 
 

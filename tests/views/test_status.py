@@ -69,7 +69,9 @@ def test_a_guard_on_this_host_is_judged_by_its_process(runs, show):
     live(runs / "suspended", guard=me, updated_at=time.time() - 1000)
     live(runs / "killed", guard=replace(me, pid=ended.pid))
     live(runs / "recycled", guard=replace(me, started_at=me.started_at - 60))
+    live(runs / "container", guard=replace(me, pid=ended.pid, pid_space="another"))
     labels = {run["run_id"]: run["label"] for run in json.loads(show("status", "--json").out)["runs"]}
+    assert labels.pop("container") == "running"
     assert labels == {"alive": "running", "suspended": "silent", "killed": "lost", "recycled": "lost"}
 
 

@@ -4,7 +4,8 @@ import argparse
 
 import shtab
 
-from guarded_run.cli.main import SUBCOMMANDS, load
+from guarded_run.cli import SUBCOMMANDS
+from guarded_run.cli.main import load
 
 EXAMPLES = """\
   guarded-run completion bash > ~/.local/share/bash-completion/completions/guarded-run

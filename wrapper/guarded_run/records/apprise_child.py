@@ -30,7 +30,7 @@ def _problems(addresses: list[str], message: dict[str, Any] | None) -> list[str]
             problems.append(f"{name} is not valid for Apprise")
         elif message and not services.notify(
             title=_without_mentions(message["title"]),
-            body=_without_mentions(message["body"] or message["title"]),
+            body=_without_mentions(f"{message['body']}\nRun folder: {message['run_dir']}"),
             notify_type=apprise.NotifyType(_TYPES.get(message["kind"], "warning")),
             body_format=apprise.NotifyFormat.TEXT,
         ):

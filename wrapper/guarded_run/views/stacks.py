@@ -9,6 +9,7 @@ import msgspec
 from guarded_run.errors import UsageError
 from guarded_run.judging.findings import Group
 from guarded_run.records.files import open_for_append
+from guarded_run.records.folder import RunFolder
 from guarded_run.views.runs import read_run
 
 _POLL_SECONDS = 0.2
@@ -16,7 +17,8 @@ _POLL_SECONDS = 0.2
 
 def request_stacks(run_dir: Path, timeout: float) -> list[Group] | None:
     """None if the run ends first. It goes through the run folder, and so works from other hosts."""
-    request, answer = run_dir / "stacks.request", run_dir / "stacks.json"
+    folder = RunFolder(run_dir)
+    request, answer = folder.stacks_request, folder.stacks
     earlier = _version(answer)
     try:
         os.close(open_for_append(request))

@@ -156,7 +156,7 @@ def _progress(run: Run) -> str:
         return "no step seen"
     saved = next((a.checkpoint_step for a in reversed(run.summary.attempts) if a.checkpoint_step), None)
     parts = [f"step {words.steps(attempt.last_step, attempt.total_steps)}"]
-    if run.state == "running" and attempt.last_step_at:
+    if story.pause(run) and attempt.last_step_at:
         parts[0] += f" ({words.ago(run.now - attempt.last_step_at)})"
     parts += [
         words.rate(attempt.rate),

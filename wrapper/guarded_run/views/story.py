@@ -168,7 +168,8 @@ def next_steps(run: Run) -> list[str]:
         case "stuck":
             return ["See where each rank waits with 'guarded-run stacks'."]
         case "requeued":
-            return ["Nothing: it waits in the queue" + (f" ({ask_scheduler})." if ask_scheduler else ".")]
+            check = f"; '{ask_scheduler}' shows whether it is still queued" if ask_scheduler else ""
+            return [f"Wait: it continues when the scheduler starts it again{check}."]
         case "failed":
             return attempt.advice or ["Read the end of the output with 'guarded-run logs'."]
         case "stopped":
