@@ -1,9 +1,9 @@
 """The job's other nodes, as the guard that decides sees them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple, Protocol
 
-from guarded_run.commands.launch import Launch
+from guarded_run.commands.launch import LaunchHistory
 from guarded_run.judging.samples import Sample
 from guarded_run.process.grace import Grace
 from guarded_run.reading.origins import Origin
@@ -19,8 +19,8 @@ class FollowerEnd(NamedTuple):
 class OtherNodes(Protocol):
     """Every coroutine returns in bounded time, but for the two that wait for an end."""
 
-    def begin(self, variables: Mapping[str, str], command: Sequence[str], launch: Launch) -> None:
-        """An attempt starts: `launch` is `command` corrected; `variables` are the GUARDED_RUN_* ones."""
+    def begin(self, variables: Mapping[str, str], history: LaunchHistory) -> None:
+        """An attempt starts: `variables` are the GUARDED_RUN_* ones, and `history` has the corrections."""
 
     def take_output(self) -> list[tuple[str, bytes, Origin]]:
         """New output that does not pass through this guard, as (source, bytes, origin). Never blocks.
