@@ -8,6 +8,7 @@ from guarded_run.causes import Cause
 class Evidence(Struct, frozen=True):
     line: int | None
     text: str
+    source: str | None = None  # the file or stream that `line` counts in
 
 
 class Group(Struct, frozen=True):
@@ -64,6 +65,7 @@ class Alarm(Struct, frozen=True):
     host: str | None = None
     uncaught: bool = False  # printed as an interpreter prints an error that ends its main thread
     death: bool = False  # the launcher says that a rank died and that it is ending the job
+    launcher: str | None = None  # which one says so: torchrun, deepspeed, openmpi or mpich
 
 
 class Signs(Struct, frozen=True, kw_only=True):

@@ -1,0 +1,270 @@
+"""One attempt's output, read as it comes: its progress, its alarms and in the end its diagnosis."""
+
+import re
+from collections.abc import Hashable, Iterator, Sequence
+
+from msgspec import structs
+
+from guarded_run.judging.diagnosis import Case, diagnose
+from guarded_run.judging.error_reader import ErrorReader, Place
+from guarded_run.judging.findings import Alarm, Diagnosis, Evidence, Progress, Signs
+from guarded_run.judging.incidents import Incident, Strength
+from guarded_run.judging.progress import ProgressTracker
+from guarded_run.judging.verdicts import Verdict
+from guarded_run.reading.counters import CounterReader, Kind
+from guarded_run.reading.lines import LineBuffer, text_of
+from guarded_run.reading.origins import Layout, Origin, global_rank
+from guarded_run.reading.rules import Hit, Mark, Rule, Rulebook, is_excepted
+
+_ALARMS = 6
+_REST = 0.1  # seconds; an unfinished line that is younger may be half written
+_WINDOW = 2048
+# Every counter line is read, up to these allowances. In a flood beyond them, only the newest ones are.
+_LINES_AT_ONCE = 10_000
+_LINES_A_SECOND = 500
+_LINES_IN_A_FLOOD = 3
+_ANYWHERE = Origin()
+_UNDECLARED = Layout()
+
+
+class _Source:
+    __slots__ = ("buffer", "lines", "origin")
+
+    def __init__(self, origin: Origin) -> None:
+        self.buffer = LineBuffer()
+        self.lines = 0  # that have ended
+        self.origin = origin
+
+
+class Account:
+    def __init__(self, rulebook: Rulebook, layout: Layout = _UNDECLARED) -> None:
+        self.facts: dict[str, str] = {}
+        self._rulebook = rulebook
+        self._declared = layout
+        self._sources: dict[Hashable, _Source] = {}
+        self._resting: dict[Hashable, float] = {}
+        self._counters = CounterReader(rulebook.progress)
+        self._tracker = ProgressTracker()
+        self._errors = ErrorReader(rulebook)
+        self._at_prompt = False
+        self._allowance, self._allowance_at = float(_LINES_AT_ONCE), 0.0
+        self._ending: tuple[Hashable, bytes] = (None, b"")
+
+    @property
+    def progress(self) -> Progress:
+        return self._tracker.progress
+
+    def feed(self, source: Hashable, data: bytes, now: float, origin: Origin = _ANYWHERE) -> None:
+        state = self._sources.get(source) or self._sources.setdefault(source, _Source(origin))
+        earned = max(0.0, now - self._allowance_at) * _LINES_A_SECOND
+        self._allowance, self._allowance_at = min(_LINES_AT_ONCE, self._allowance + earned), now
+        for block in state.buffer.blocks(data):
+            self._read_block(source, state, block, now)
+        if data.endswith(b"\n"):
+            self._resting.pop(source, None)
+        else:
+            self._resting[source] = now
+
+    def settle(self, now: float) -> None:
+        """Reads the bars and prompts that stand on unfinished lines."""
+        for source, since in list(self._resting.items()):
+            if now - since >= _REST:
+                del self._resting[source]
+                line = self._sources[source].buffer.unfinished
+                if self._counters.may_count(line):
+                    self._count(source, line, since)
+                hits = self._rulebook.matching(line[-200:])
+                self._at_prompt |= any(isinstance(h.entry, Mark) and h.entry.kind == "prompt" for h in hits)
+
+    def close(self, now: float) -> None:
+        for source, state in self._sources.items():
+            if state.buffer.unfinished:
+                self.feed(source, b"\n", now)
+
+    def signs(self) -> Signs:
+        progress = self.progress
+        errors = [i for i in self._errors.ledger.live if i.strength > Strength.WARNING]
+        errors = [i for i in errors if i.rule.level != "outside"]
+        alarms = [self._alarm(incident) for incident in errors]
+        # However many lesser ones came first, the first that is uncaught and the first death are told.
+        firsts = [next((a for a in alarms if a.uncaught), None), next((a for a in alarms if a.death), None)]
+        world_size = self.facts.get("world_size", "")
+        return Signs(
+            has_counter=progress.has_counter,
+            steps_begun=self._tracker.steps_begun,
+            advanced_at=progress.advanced_at,
+            finished=progress.finished,
+            at_prompt=self._at_prompt,
+            world_size=int(world_size) if world_size else None,
+            alarms=tuple(a for n, a in enumerate(alarms) if n < _ALARMS or any(a is f for f in firsts)),
+        )
+
+    def diagnose(self, *, exit_code: int | None = None, verdict: Verdict | None = None) -> Diagnosis:
+        case = Case(
+            incidents=self._errors.ledger.live,
+            outlived=self._errors.ledger.outlived,
+            identities=self._errors.identities,
+            layout=self._layout(),
+            progress=self.progress,
+            steps_begun=self._tracker.steps_begun,
+            facts=self.facts,
+            line_counts={source: state.lines for source, state in self._sources.items()},
+            last_lines=self._last_lines(),
+        )
+        return diagnose(case, exit_code, verdict)
+
+    def _layout(self) -> Layout:
+        """What the command declares, completed by what the output shows."""
+        declared = self._declared
+        return structs.replace(
+            declared,
+            launcher=self.facts.get("launcher") or declared.launcher,
+            nodes=declared.nodes or int(self.facts.get("nodes", 1)),
+        )
+
+    def _alarm(self, incident: Incident) -> Alarm:
+        is_fresh = incident.advances == 0
+        is_firm = incident.strength is Strength.FATAL or (incident.strength is Strength.UNCAUGHT and is_fresh)
+        return Alarm(
+            at=incident.at,
+            cause=incident.cause,
+            text=incident.message,
+            rank=global_rank(incident.speaker, self._layout()),
+            host=incident.speaker.host,
+            uncaught=is_firm,
+            death=bool(incident.rule.launcher) and is_fresh,
+            launcher=incident.rule.launcher or None,
+        )
+
+    def _last_lines(self) -> list[Evidence]:
+        source, ending = self._ending
+        if not ending:
+            return []
+        name = source if isinstance(source, str) else None
+        lines = ending.split(b"\n")[1:]  # the first may be cut
+        first = self._sources[source].lines - len(lines) + 2
+        texts = (text_of(line.rstrip(b"\r").rpartition(b"\r")[2]) for line in lines)
+        return [Evidence(first + number, text, name) for number, text in enumerate(texts) if text][-3:]
+
+    def _read_block(self, source: Hashable, state: _Source, raw: bytes, now: float) -> None:
+        block = (
+            raw.replace(b"\r", b"\n") if b"\r" in raw else raw
+        )  # same offsets; lines are numbered in `raw`
+        position, first_line = 0, state.lines + 1
+        line, numbered_to = first_line, 0
+        for start, hits in self._lines_of_note(block):
+            if start > position:
+                if self._errors.tracebacks.open:
+                    line += raw.count(b"\n", numbered_to, position)
+                    numbered_to = position
+                    self._follow_tracebacks(source, state, raw[position:start], line, now)
+                self._read_counters(source, block, position, start, now)
+            if hits:
+                position = block.index(b"\n", start) + 1
+                line += raw.count(b"\n", numbered_to, start)
+                numbered_to = start
+                self._read_line(block[start : position - 1], hits, Place(source, state.origin, line, now))
+        state.lines += len(raw) - len(raw.replace(b"\n", b""))  # several times quicker than count()
+        if len(raw) > _WINDOW or not raw.isspace() or self._ending[0] == source:
+            before = self._ending[1] if self._ending[0] == source else b"\n"
+            self._ending = (source, (before + raw[-_WINDOW:])[-_WINDOW:])
+
+    def _lines_of_note(self, block: bytes) -> list[tuple[int, list[Hit]]]:
+        """The start of each line that a rule or mark matches, and last the block's end."""
+        found: dict[int, list[Hit]] = {len(block): []}
+        for hit in self._rulebook.matching(block):
+            is_fact = isinstance(hit.entry, Mark) and hit.entry.kind == "fact"
+            if is_fact and hit.entry.name in self.facts:
+                continue
+            for start in hit.pattern.line_starts(block):
+                found.setdefault(start, []).append(hit)
+                if is_fact and not hit.entry.unless:
+                    break
+        return sorted(found.items())
+
+    def _follow_tracebacks(self, source: Hashable, state: _Source, raw: bytes, line: int, now: float) -> None:
+        errors = self._errors
+        for text in raw.splitlines(keepends=True):
+            if errors.read(text.rstrip(b"\r\n"), (), Place(source, state.origin, line, now)):
+                self._at_prompt = False
+            if not errors.tracebacks.open:
+                return
+            line += text.endswith(b"\n")
+
+    def _read_line(self, line: bytes, hits: Sequence[Hit], place: Place) -> None:
+        # A bar often stands before the message on its line, and is the older of the two.
+        is_error = any(isinstance(hit.entry, Rule) and hit.entry.level != "warning" for hit in hits)
+        if (not is_error or b"%|" in line) and self._counters.may_count(line):
+            self._count(place.source, line, place.at)
+        incident = self._errors.read(line, hits, place)
+        if incident and "BdbQuit" in incident.message:
+            self._at_prompt = False
+            return
+        done = set()
+        for hit in hits:
+            mark = hit.entry
+            if isinstance(mark, Mark) and (mark.kind, mark.name) not in done and not is_excepted(mark, line):
+                done.add((mark.kind, mark.name))
+                if mark.kind == "fact" or not incident:
+                    self._note(mark, hit, line, place.at)
+
+    def _note(self, mark: Mark, hit: Hit, line: bytes, now: float) -> None:
+        if mark.kind == "fact":
+            self.facts.setdefault(mark.name, hit.pattern.groups(line).get("value", mark.value)[:100])
+        elif mark.kind == "checkpoint":
+            self._tracker.checkpoint(_step_in(line), now)
+            if path := re.search(
+                rb"(?:to|at|in|checkpoint:?) ['\"]?([\w.~-]{0,200}/[^\s'\",]{1,900})", line[:2000]
+            ):
+                self.facts["checkpoint_path"] = text_of(path[1]).rstrip(".")
+        elif mark.kind == "resume" and (step := _step_in(line)) is not None:
+            self.progress.resumed_from = step
+        elif mark.kind == "training":
+            self._tracker.training_starts(int(hit.pattern.groups(line)["steps"].replace(",", "")))
+        elif mark.kind == "finished":
+            self._tracker.finish()
+            self._errors.ledger.finish()
+        elif mark.kind == "prompt":
+            self._at_prompt = True
+
+    def _read_counters(self, source: Hashable, block: bytes, start: int, end: int, now: float) -> None:
+        wanted = max(_LINES_IN_A_FLOOD, int(self._allowance))
+        lines = []
+        for line in self._counter_lines_backwards(block, start, end):
+            lines.append(line)
+            if len(lines) >= wanted:
+                # The training step may stand further back, behind an evaluation.
+                anchor = self._tracker.anchor
+                if anchor and not any(anchor in newer for newer in lines):
+                    if (at := block.rfind(anchor, start, end)) >= 0:
+                        lines.append(block[block.rfind(b"\n", 0, at) + 1 : block.index(b"\n", at)])
+                break
+        self._allowance = max(0.0, self._allowance - len(lines))
+        for line in reversed(lines):
+            self._count(source, line, now)
+
+    def _counter_lines_backwards(self, block: bytes, start: int, end: int) -> Iterator[bytes]:
+        size = _WINDOW // 2
+        while end > start:
+            cut = max(start, block.rfind(b"\n", start, max(start, end - size)) + 1)
+            window = block[cut:end]
+            if self._counters.may_count(window):
+                yield from filter(self._counters.may_count, reversed(window.split(b"\n")))
+            end, size = cut, min(2 * size, 16 * _WINDOW)
+
+    def _count(self, source: Hashable, line: bytes, now: float) -> None:
+        reading = self._counters.read(line)
+        kind = self._tracker.take(source, reading, now) if reading else None
+        if kind is not None:
+            self._errors.ledger.advance(kind, source, now)
+            if kind is not Kind.CHORE:
+                self._at_prompt = False
+                self._errors.forget_unfinished()
+
+
+def _step_in(line: bytes) -> int | None:
+    found = re.search(
+        rb"(?i)(?:(?<![a-z])(?:step|iter|iteration)s?[ _=:#(-]{0,12}|checkpoint-|@ (?=\d+ updates))(\d{1,15})(?![\d.]\d)",
+        line[:2000],
+    )
+    return int(found[1]) if found else None

@@ -1,0 +1,232 @@
+"""Writes up an attempt's end: the cause, who caused it, the evidence and the advice."""
+
+import re
+from collections.abc import Hashable, Mapping, Sequence
+
+from msgspec import Struct, structs
+
+from guarded_run.causes import Cause
+from guarded_run.judging.advice import advice_for
+from guarded_run.judging.facts import facts_of_error, facts_of_last_lines
+from guarded_run.judging.findings import Diagnosis, Evidence, Group, Progress
+from guarded_run.judging.incidents import Incident, Strength
+from guarded_run.judging.root_cause import is_teardown_noise, root_of, shows_failure
+from guarded_run.judging.verdicts import Verdict
+from guarded_run.reading.exits import KILLED, cause_of_exit, describe_exit
+from guarded_run.reading.lines import text_of
+from guarded_run.reading.origins import Layout, Speaker, global_rank
+
+_MOST_GROUPS = 5
+_NAN_LOSSES = 3
+_BUFFERED_ADVANCES = 12  # output that was written before an error can arrive after it
+# Whoever reports these was only waiting for the culprit.
+_NO_CULPRIT = {Cause.COLLECTIVE_TIMEOUT, Cause.RENDEZVOUS, Cause.STALL}
+_FROM_OUTSIDE = {Cause.WALLTIME, Cause.PREEMPTED, Cause.CANCELLED}
+
+
+class Case(Struct, frozen=True, kw_only=True):
+    """All that the output has shown."""
+
+    incidents: Sequence[Incident]
+    outlived: Sequence[Incident]
+    identities: Mapping[Speaker, Speaker]
+    layout: Layout
+    progress: Progress
+    steps_begun: bool
+    facts: Mapping[str, str]
+    line_counts: Mapping[Hashable, int]
+    last_lines: Sequence[Evidence]
+
+    def rank_of(self, speaker: Speaker) -> int | None:
+        return global_rank(self.identities.get(speaker, speaker), self.layout)
+
+
+def diagnose(case: Case, exit_code: int | None, verdict: Verdict | None) -> Diagnosis:
+    facts = dict(case.facts)
+    if not case.steps_begun:
+        facts |= {"before_first_step": "1", **facts_of_last_lines([e.text for e in case.last_lines])}
+    found = _decide(case, exit_code, verdict, facts)
+    facts |= found.facts
+    own_advice = found.advice
+    return structs.replace(
+        found,
+        last_step=case.progress.step,
+        facts=facts,
+        advice=(*own_advice, *advice_for(found.cause, facts, specific_only=bool(own_advice))),
+        signature=found.signature or found.cause.value,
+    )
+
+
+def _decide(case: Case, exit_code: int | None, verdict: Verdict | None, facts: dict[str, str]) -> Diagnosis:
+    if verdict is not None:
+        return _after_verdict(case, verdict)
+    if exit_code == 0:
+        return Diagnosis(cause=Cause.NONE, headline="the command succeeded")
+    incidents = list(case.incidents)
+    if case.progress.finished and exit_code != KILLED and all(map(is_teardown_noise, incidents)):
+        if exit_code is None or any(i.strength > Strength.WARNING for i in incidents):
+            noise = "; errors while it shut down do not matter" if incidents else ""
+            return Diagnosis(cause=Cause.NONE, headline=f"training finished{noise}")
+    if exit_code is None and not any(
+        shows_failure(i, case.line_counts[i.source] - i.last_line) for i in incidents
+    ):
+        return _without_errors(case, facts)
+    is_signal = exit_code is not None and cause_of_exit(exit_code) is not Cause.UNKNOWN
+    root = root_of(incidents, case.rank_of)
+    if not is_signal and (root is None or root.rule.role != "cause") and (late := _overtaken(case, root)):
+        incidents = late + incidents
+        root = root_of(incidents, case.rank_of)
+    if root is None or (is_signal and _exit_says_more(root, exit_code or 0)):
+        return _from_exit(case, exit_code)
+    return _from_incident(case, root, incidents)
+
+
+def _overtaken(case: Case, root: Incident | None) -> list[Incident]:
+    """Errors that looked outlived only because other ranks, or buffers, still had steps to print."""
+    if root and root.exit_code is not None and root.cause in (Cause.HOST_OOM, Cause.NATIVE_CRASH):
+        return []
+    if root and root.cause is Cause.CANCELLED:
+        return []
+    return [
+        incident
+        for incident in case.outlived
+        if incident.exit_code is None
+        and incident.strength >= Strength.UNCAUGHT
+        and (incident.strength is Strength.FATAL or incident.advances <= _BUFFERED_ADVANCES)
+    ][-1:]
+
+
+def _exit_says_more(root: Incident, exit_code: int) -> bool:
+    is_weak = root.strength < Strength.UNCAUGHT and (root.is_exception or root.rule.role != "cause")
+    return is_weak and exit_code > 128
+
+
+def _after_verdict(case: Case, verdict: Verdict) -> Diagnosis:
+    firm = [i for i in case.incidents if i.strength >= Strength.UNCAUGHT]
+    # Where ranks only wait, an error that was merely printed counts if it is of a kind that makes them wait.
+    telling = [i for i in case.incidents if i.strength is Strength.PRINTED and not i.is_exception]
+    incidents = case.incidents if firm or verdict.state == "broken" else telling
+    root = root_of(incidents, case.rank_of) if verdict.cause is Cause.STALL or firm else None
+    if root is not None and root.cause is not Cause.CANCELLED:
+        found = _from_incident(case, root, incidents)
+        if found.rank is None and verdict.rank is not None:
+            found = structs.replace(found, rank=verdict.rank, host=verdict.host)
+        return found
+    return Diagnosis(
+        cause=verdict.cause,
+        headline=verdict.reason,
+        rank=verdict.rank,
+        host=verdict.host,
+        evidence=tuple(case.last_lines[-2:]),
+        groups=verdict.stacks,
+    )
+
+
+def _without_errors(case: Case, facts: dict[str, str]) -> Diagnosis:
+    last = tuple(case.last_lines[-2:])
+    if "stops_in" in facts and not case.progress.finished:
+        headline = f"the log stops {facts['stops_in']}, before any step and with no error"
+        return Diagnosis(cause=Cause.STALL, headline=headline, evidence=last)
+    if case.progress.non_finite_losses >= _NAN_LOSSES:
+        headline = f"the last {case.progress.non_finite_losses} losses are NaN or infinite"
+        return Diagnosis(cause=Cause.NUMERICS, headline=headline, evidence=last)
+    alarming = case.outlived or any(i.strength > Strength.WARNING for i in case.incidents)
+    return Diagnosis(
+        cause=Cause.NONE,
+        headline="no failure: the job went on after the errors that it printed"
+        if alarming
+        else "no failure found",
+    )
+
+
+def _from_exit(case: Case, exit_code: int | None) -> Diagnosis:
+    code = 1 if exit_code is None else exit_code
+    return Diagnosis(
+        cause=cause_of_exit(code),
+        headline=_exit_headline("the command", code),
+        evidence=tuple(case.last_lines[-3:]),
+        signature=f"exit {code}",
+        facts={"probable": "1"} if code == KILLED else {},
+    )
+
+
+def _exit_headline(who: str, code: int) -> str:
+    remark = "; probably for lack of memory, but nothing confirms it" if code == KILLED else ""
+    if cause_of_exit(code) is Cause.UNKNOWN:
+        remark = ", with no message that is recognised"
+    return f"{who} {describe_exit(code)}{remark}"
+
+
+def _from_incident(case: Case, root: Incident, incidents: Sequence[Incident]) -> Diagnosis:
+    rank, host = _culprit(case, root, incidents)
+    headline = _without_log_header(root.message)
+    facts = facts_of_error(root)
+    if root.exit_code is not None:
+        headline = _exit_headline("a process" if rank is None else f"rank {rank}", root.exit_code)
+        facts |= {"probable": "1"} if root.exit_code == KILLED else {}
+    elif root.cause in _NO_CULPRIT and (reporters := _ranks(case, root)):
+        facts["reported_by"] = ", ".join(map(str, reporters[:4])) + (", ..." if len(reporters) > 4 else "")
+        headline = f"reported by rank {facts['reported_by']}: {headline}"
+    if any(i.cause is Cause.WALLTIME for i in incidents) and root.cause is not Cause.WALLTIME:
+        facts["idled_to_walltime"] = "1"
+    others = [i for i in incidents if i is not root and i.strength > Strength.WARNING]
+    support = [i for i in others if i.cause is root.cause and i.rule is not root.rule][:1]
+    support += [i for i in others if i.rule.level == "outside" or i.rule.launcher][:1]
+    errors = [i for i in others if i.is_exception and i.cause is not Cause.UNKNOWN]
+    return Diagnosis(
+        cause=root.cause,
+        headline=headline,
+        rank=rank,
+        host=host,
+        evidence=tuple(_evidence(i) for i in dict.fromkeys([root, *support])),
+        advice=(root.rule.advice,) if root.rule.advice else (),
+        groups=tuple(_group(case, i) for i in [root, *errors][:_MOST_GROUPS] if i.exit_code is None),
+        rule=root.rule.name,
+        signature=root.signature,
+        facts=facts,
+    )
+
+
+def _culprit(case: Case, root: Incident, incidents: Sequence[Incident]) -> tuple[int | None, str | None]:
+    is_victim = root.rule.role == "consequence" and root.exit_code is None and root.cause is Cause.NETWORK
+    if root.cause in _NO_CULPRIT or root.cause in _FROM_OUTSIDE or is_victim:
+        return None, None
+    speaker = case.identities.get(root.speaker, root.speaker)
+    if root.cause is Cause.NODE_FAILURE:
+        return None, speaker.host
+    rank, host = case.rank_of(speaker), speaker.host
+    if rank is None:
+        alike = [i for i in incidents if i.cause is root.cause and i.rule.role == "cause"]
+        deaths = [i for i in incidents if i.exit_code is not None and i.cause is not Cause.CANCELLED]
+        for other in (*alike, *deaths):
+            if (rank := case.rank_of(other.speaker)) is not None:
+                break
+    if host is None and rank is not None:
+        known = (*case.identities.values(), *(s for i in incidents for s in i.speakers if s.host))
+        host = next((other.host for other in known if other.host and case.rank_of(other) == rank), None)
+    return rank, host
+
+
+def _ranks(case: Case, incident: Incident) -> list[int]:
+    return sorted({rank for speaker in incident.speakers if (rank := case.rank_of(speaker)) is not None})
+
+
+def _group(case: Case, incident: Incident) -> Group:
+    ranks = _ranks(case, incident)
+    frames = dict.fromkeys(filter(None, (incident.own_frame, *incident.frames[-1:])))
+    return Group(
+        count=len(ranks) or (incident.count if incident.is_exception else len(incident.speakers)),
+        ranks=tuple(ranks),
+        headline=_without_log_header(incident.message),
+        lines=tuple(map(text_of, frames)),
+    )
+
+
+def _evidence(incident: Incident) -> Evidence:
+    return Evidence(
+        incident.line, incident.text, incident.source if isinstance(incident.source, str) else None
+    )
+
+
+def _without_log_header(message: str) -> str:
+    return re.sub(r"^(?:\[?[EWF]\d{0,4} [^\]]{0,120}\] |\[(?:PG [^\]]{0,80})?Rank \d+\] )+", "", message)

@@ -1,0 +1,92 @@
+"""Untangles Python tracebacks that many ranks print at once."""
+
+import re
+from collections.abc import Hashable
+from functools import lru_cache
+
+from msgspec import Struct
+
+_FRAMES_KEPT = 12
+_MOST_OPEN = 40_000
+_PATIENCE = 400  # lines, for each open traceback, before those that never ended are dropped
+_ENDINGS = rb"(?:Error|Exception|Interrupt|Exit|Failure|Expired|Timeout|Quit|\.error|\.timeout|\.gaierror)"
+_EXCEPTION = rb"(?:[a-zA-Z_][\w.<>]{0,200})?" + _ENDINGS + rb"(?:\(\w{1,60}\))?(?::|\s*$)"
+_ANY_CLASS = rb"(?:\w{1,60}\.){0,10}_?[A-Z][a-z]\w{0,80}(?:: |:?\s*$)"
+_OUTERMOST = (b", in <module>", b"_run_module_as_main", b", in spawn_main")
+
+
+class Traceback(Struct, gc=False):
+    frames: list[bytes] = []  # the innermost ones
+    own_frame: bytes = b""  # the innermost one outside installed packages
+    from_top: bool = False  # it starts at the main module, so nothing caught the error
+    ignored: bool = False  # the interpreter said that it goes on
+    chained: bool = False  # raised while the speaker's last error was being handled
+    waiting: int = 0  # headers without an error yet: ranks that have no prefix share one entry
+    indented: bool = False  # the last line was a frame or its code
+
+
+@lru_cache(maxsize=2048)
+def _shared(frame: bytes) -> bytes:
+    """Thousands of ranks print the same frames, and need only one copy."""
+    return frame
+
+
+def names_exception(message: bytes) -> bool:
+    return re.match(_EXCEPTION, message) is not None
+
+
+class Tracebacks:
+    def __init__(self) -> None:
+        self.open: dict[Hashable, Traceback] = {}
+        self._announced: dict[Hashable, str] = {}
+        self._lines_left = 0
+
+    def announce(self, who: Hashable, how: str) -> None:
+        """The speaker's next traceback is "ignored" or "chained"."""
+        if len(self._announced) >= _MOST_OPEN:
+            self._announced.clear()
+        self._announced[who] = how
+
+    def begin(self, who: Hashable) -> None:
+        how = self._announced.pop(who, "")
+        if len(self.open) < _MOST_OPEN:
+            traceback = self.open.setdefault(
+                who, Traceback(ignored=how == "ignored", chained=how == "chained")
+            )
+            traceback.ignored &= how == "ignored"
+            traceback.waiting += 1
+            self._lines_left = _PATIENCE * len(self.open)
+
+    def follow(self, who: Hashable, message: bytes) -> Traceback | None:
+        """Takes any line while tracebacks are open. Returns the one that this line ends."""
+        traceback = self.open.get(who)
+        self._lines_left -= 1
+        if self._lines_left < 0:
+            self.open.clear()
+        if traceback is None:
+            return None
+        text = message.lstrip(b" \t|")
+        if text.startswith(b'File "'):
+            _add_frame(traceback, _shared(text[:300].rstrip()))
+            return None
+        indented = message.startswith(b"  ") and not message.lstrip().startswith(b"| ")
+        was_indented, traceback.indented = traceback.indented, indented
+        if indented and (was_indented or not traceback.frames) and b": " not in text:
+            return None
+        if not names_exception(text) and (indented or not was_indented or not re.match(_ANY_CLASS, text)):
+            return None
+        traceback.waiting -= 1
+        if traceback.waiting <= 0:
+            self.open.pop(who, None)
+        return traceback
+
+
+def _add_frame(traceback: Traceback, frame: bytes) -> None:
+    traceback.indented = True
+    if not traceback.frames or traceback.waiting > 1:
+        traceback.from_top |= any(sign in frame for sign in _OUTERMOST) or frame.endswith(b", in")
+    if b"-packages/" not in frame and b"/lib/python" not in frame and b'"<' not in frame:
+        traceback.own_frame = frame
+    traceback.frames.append(frame)
+    if len(traceback.frames) > _FRAMES_KEPT:
+        del traceback.frames[0]
