@@ -27,6 +27,7 @@ class Pace:
         self.look = max(0.1, members / 500)
         self.beat = max(2.0, members / 50)
         self.round_trip = 2 * self.look
+        self.notice = self.round_trip + 0.1  # in which an order reaches every member
         self.silence = 15 + 3 * self.beat  # after which a member is no longer waited for
         self.arrival = 30 + 4 * self.look  # for a party that has not been heard yet
 

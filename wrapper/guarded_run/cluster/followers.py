@@ -142,6 +142,7 @@ class Followers(Head):
             code = self._exit_code(name)
             # A file server can drop the lock of a node that is well, so the job must have paused too.
             lost = code is None and self._peers[name].gone and time.monotonic() < self._paused_until
+            lost |= code is None and report.left
             if code or lost or report.signalled:
                 ends.append(FollowerEnd(report.host, code, report.signalled, report.origin.rank))
         # A rank that was killed says nothing; those that miss it exit with 1.

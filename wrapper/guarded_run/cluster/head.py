@@ -3,7 +3,7 @@
 import itertools
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 
 import anyio
 from msgspec.structs import replace
@@ -48,10 +48,22 @@ class Head:
         return Sample(tuple(samples.values()), tuple(self._hosts_but(set(samples))))
 
     async def signal_ranks(self, number: int, *, only_if_caught: bool = False) -> bool:
-        answers = await self._ask(
-            "signal", Request(signal=number, only_if_caught=only_if_caught), _SIGNAL_TIME
+        return await self._signal(Request(signal=number, only_if_caught=only_if_caught))
+
+    async def signal_together(self, number: int, here: Callable[[], Awaitable[object]]) -> None:
+        await self._ask("ping", Request(), _SIGNAL_TIME)
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self._signal, Request(signal=number, at=time.time() + self._pace.notice))
+            await anyio.sleep(self._pace.notice)
+            await here()
+
+    async def _signal(self, request: Request) -> bool:
+        return any(answer.yes for answer in (await self._ask("signal", request, _SIGNAL_TIME)).values())
+
+    async def await_saves(self, grace: Grace) -> None:
+        await self._ask(
+            "await_saves", Request(grace=grace), min(grace.saving, grace.saving / 2 + _SIGNAL_TIME)
         )
-        return any(answer.yes for answer in answers.values())
 
     async def wind_down(self, grace: Grace) -> None:
         await self._ask("wind_down", Request(grace=grace), grace.saving + _SIGNAL_TIME)

@@ -59,8 +59,11 @@ class Member:
                 case "sample":
                     answer = replace(answer, sample=node.sample())
                 case "signal":
+                    time.sleep(min(max(request.at - time.time(), 0), self._pace.notice))  # clocks can differ
                     reached = node.signal_ranks(request.signal, only_if_caught=request.only_if_caught)
                     answer = replace(answer, yes=reached)
+                case "await_saves":
+                    node.await_saves(request.grace)
                 case "wind_down":
                     node.wind_down(request.grace)
                 case "sweep":

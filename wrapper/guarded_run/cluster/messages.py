@@ -9,7 +9,7 @@ from guarded_run.judging.samples import NodeSample
 from guarded_run.process.grace import FAILED, Grace
 from guarded_run.reading.origins import Origin
 
-Kind = Literal["sample", "signal", "wind_down", "sweep", "fault"]
+Kind = Literal["ping", "sample", "signal", "await_saves", "wind_down", "sweep", "fault"]
 
 
 class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -18,6 +18,7 @@ class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):
     serial: int = 0
     signal: int = 0
     only_if_caught: bool = False
+    at: float = 0.0  # seconds since the epoch
     grace: Grace = FAILED
     expected_gpus: int | None = None
 

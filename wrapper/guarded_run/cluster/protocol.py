@@ -1,6 +1,6 @@
 """The job's other nodes, as the guard that decides sees them."""
 
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import NamedTuple, Protocol
 
 from guarded_run.commands.launch import LaunchHistory
@@ -39,6 +39,12 @@ class OtherNodes(Protocol):
 
     async def signal_ranks(self, number: int, *, only_if_caught: bool = False) -> bool:
         """`ThisNode.signal_ranks` on each."""
+
+    async def signal_together(self, number: int, here: Callable[[], Awaitable[object]]) -> None:
+        """Signals their ranks, and calls `here` at the same moment: ranks must save at the same step."""
+
+    async def await_saves(self, grace: Grace) -> None:
+        """`ThisNode.await_saves` on each. Once one node's ranks end, the launcher kills the others'."""
 
     async def wind_down(self, grace: Grace) -> None:
         """`ThisNode.wind_down` on each, at the same time as here."""

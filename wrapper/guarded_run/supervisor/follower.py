@@ -82,6 +82,7 @@ class _Follower:
         return 128 + self._signal if self._signal and own in (None, 0, _KILLED) else own or 0
 
     async def leave(self) -> None:
+        self._signalled_at -= _LEADERS_TURN  # its last report must say so
         self._link.leave()
         with anyio.move_on_after(_PARTING if self._fate() else 1 + self._link.pace.round_trip):
             await until(lambda: self._link.has_left, _POLL / 5)
@@ -123,7 +124,9 @@ class _Follower:
         return is_signalled or bool(self._fate()) or self._next_start() is not None
 
     async def _first_start(self) -> Start | None:
-        is_requeued = detect(os.environ).restarts and os.path.exists(RunFolder(self._run_dir).state)
+        is_requeued = (
+            detect(os.environ).restarts and await anyio.Path(RunFolder(self._run_dir).state).exists()
+        )
         with anyio.move_on_after(_LATE_LEADER if is_requeued else self._link.pace.arrival):
             await until(lambda: self._link.orders or self._signal, _POLL / 5)
         if self._signal or self._fate() is not None:
