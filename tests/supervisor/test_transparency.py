@@ -120,7 +120,9 @@ def test_a_bug_in_the_monitor_does_not_end_the_job(work, broken):
 
 
 def test_a_background_copy_is_left_to_finish(work):
-    copy = "import time\nwith open('copy', 'wb', 0) as f:\n for _ in range(30): f.write(bytes(100000)); time.sleep(.1)"
+    copy = (
+        "import time; f = open('copy', 'wb', 0)\nfor _ in range(30): f.write(bytes(100000)); time.sleep(.1)"
+    )
     assert work.guard(["sh", "-c", '"$@" & sleep 0.5', "-", *python(copy)]).returncode == 0
     assert (work.path / "copy").stat().st_size == 3_000_000
 

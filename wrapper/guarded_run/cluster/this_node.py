@@ -19,9 +19,13 @@ _GPU_RELEASE = 60.0
 
 
 class ThisNode:
-    """`root_pid` is the keeper's, where the attempt was launched from this node."""
+    """`root_pid` is the keeper's, where the attempt was launched from this node.
 
-    def __init__(self, tag: str, root_pid: int | None = None) -> None:
+    Without `search`, only processes below it count: guards on one node share the tag.
+    """
+
+    def __init__(self, tag: str, root_pid: int | None = None, *, search: bool = True) -> None:
+        self._search = search
         self._tag = tag
         self._root_pid = root_pid
         self._stopped: set[int] = set()
@@ -34,7 +38,7 @@ class ThisNode:
         return self._sampler.sample()
 
     def _processes(self) -> list[psutil.Process]:
-        return tree.job_processes(self._tag, self._root_pid, search=True)
+        return tree.job_processes(self._tag, self._root_pid, search=self._search)
 
     def _ranks(self) -> list[psutil.Process]:
         pids = {rank.pid for rank in find_ranks(self._tag, self._root_pid)}
@@ -46,8 +50,11 @@ class ThisNode:
         tree.send(ranks, number)
         return bool(ranks)
 
+    def await_saves(self, grace: Grace) -> None:
+        stopping.await_saves(self._processes, grace)
+
     def wind_down(self, grace: Grace) -> None:
-        """Asks the ranks to end, and waits. Launchers come later: srun and mpirun would cut the grace short."""
+        """Asks the ranks to end, and waits. Not the launchers: srun and mpirun cut the grace short."""
         ranks = self._ranks()
         self._stopped.update(rank.pid for rank in ranks)
         stopping.wind_down(ranks, self._processes, grace)

@@ -88,14 +88,18 @@ def wait_while_active(find: Find, grace: Grace, activity: Activity | None = None
         time.sleep(min(_POLL + waited / 20, 0.25))
 
 
+def await_saves(find: Find, grace: Grace) -> None:
+    """Due before TERM: most ranks die of it at once, and would leave half a file."""
+    if grace.saving:
+        wait_while_active(find, Grace(idle=_POLL, computing=0, saving=grace.saving / 2))
+
+
 def wind_down(first: list[psutil.Process], find: Find, grace: Grace) -> None:
     """Signals `first` and waits for them. A save under way, in any process of the job, ends before that."""
     began = time.monotonic()
     if not first:
         return
-    if grace.saving:
-        # Most ranks die of TERM at once, and would leave half a file.
-        wait_while_active(find, Grace(idle=_POLL, computing=0, saving=grace.saving / 2))
+    await_saves(find, grace)
     activity = Activity(first)
     send(first, grace.signal, signal.SIGCONT)
     left = grace.saving - (time.monotonic() - began)

@@ -24,6 +24,10 @@ class Tail:
         for path in self._pattern_of:
             self._fetch(path, skip=True)
 
+    @property
+    def has_files(self) -> bool:
+        return bool(self._pattern_of)
+
     def discover(self) -> None:
         for pattern in self._patterns:
             for path in glob.iglob(pattern, recursive=True):

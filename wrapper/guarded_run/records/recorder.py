@@ -38,8 +38,8 @@ class Recorder:
         try:
             if with_state:
                 self.state.save(self.folder)
-            replace_file(self.folder.summary_md, markdown.render(summary).encode())
             replace_file(self.folder.summary_json, msgspec.json.format(msgspec.json.encode(summary)) + b"\n")
+            replace_file(self.folder.summary_md, markdown.render(summary).encode())
             if metrics := self.state.settings.prometheus_file:
                 from guarded_run.records import prometheus
 

@@ -37,43 +37,16 @@ _SHAPES = (
 _IN_CONTEXT = (
     r"://[^\s/:@]*:(?P<value>[^\s/]+)@",
     r"(?i)\bbearer[ \t]+(?P<value>[\w.~+/=-]{8,})",
-    r"""(?i)(?:\bauthorization["']?[:=][ \t]*["']?(?:basic|token)[ \t]+|[?&](?:sig|(?:x-amz-)?signature|key)="""
+    r"""(?i)(?:\bauthorization["']?[:=][ \t]*["']?(?:basic|token)[ \t]+"""
+    r"|[?&](?:sig|(?:x-amz-)?signature|key)="
     r"|\bwandb[ \t]+login[ \t]+(?:--relogin[ \t]+)?|hooks\.slack\.com/services/|/api/webhooks/)"
     r"""(?P<value>[^\s"'&]+)""",
 )
 # Text with none of these cannot match above, which spares most strings the patterns and their compilation.
-_HINTS = [
-    "token",
-    "secret",
-    "pass",
-    "credential",
-    "pwd",
-    "key",
-    "_pat",
-    "://",
-    "bearer",
-    "authorization",
-    "login",
-    "sig",
-    "hf_",
-    "api",
-    "ghp_",
-    "gho_",
-    "ghu_",
-    "ghs_",
-    "ghr_",
-    "glpat",
-    "sk-",
-    "xox",
-    "akia",
-    "asia",
-    "aiza",
-    "wandb_v1",
-    "pypi-",
-    "ya29",
-    "eyj",
-    "hooks",
-]
+_HINTS = re.compile(
+    "token|secret|pass|credential|pwd|key|_pat|://|bearer|authorization|login|sig|hf_|api|gh[pousr]_|glpat"
+    "|sk-|xox|akia|asia|aiza|wandb_v1|pypi-|ya29|eyj|hooks"
+)
 _NOT_A_SECRET = frozenset({"true", "false", "none", "null", "0", "1", ""})
 
 
@@ -87,8 +60,7 @@ def is_secret_name(name: str) -> bool:
 
 
 def _may_hold_secret(text: str) -> bool:
-    lowered = text.lower()
-    return any(hint in lowered for hint in _HINTS)
+    return _HINTS.search(text.lower()) is not None
 
 
 def _is_secret_value(value: str) -> bool:

@@ -19,6 +19,7 @@ class RunState(Struct, kw_only=True):
     settings: Settings = field(default_factory=Settings)  # without the notification addresses
     history: LaunchHistory = field(default_factory=LaunchHistory)
     learned: Learned = field(default_factory=Learned)
+    series: str = ""  # the first folder of the job script's guarded commands
     job_id: str | None = None
     job_restarts: int = 0
     requeue_refused: bool = False  # a requeue was due, but could not be made from inside the job

@@ -6,6 +6,7 @@ import anyio
 from msgspec.structs import replace
 
 from guarded_run.causes import Cause
+from guarded_run.cluster.roles import node_name
 from guarded_run.commands.launch import Correction, Proposal
 from guarded_run.judging.advice import advice_for
 from guarded_run.judging.findings import Diagnosis
@@ -42,6 +43,8 @@ class Aftermath:
         interruption = await run.interruptions.reason()
         if interruption and interruption.comes_back:
             self._remember(interruption.host, diagnosis)
+            if interruption.host and not run.settings.observe:
+                self.changes = Changes(exclude=self._excluded([interruption.host]))
             return Plan("requeue", "by the scheduler")
         if live.job.start_error:
             return Plan("stop", "the command could not be started")
@@ -64,7 +67,7 @@ class Aftermath:
     async def _diagnose(self, live: LiveAttempt) -> Diagnosis:
         run, ending, attempt = self._run, live.ending, live.record
         if error := live.job.start_error:
-            advice = ("Check the program's name, its permissions and PATH.",)
+            advice: tuple[str, ...] = ("Check the program's name, its permissions and PATH.",)
             return Diagnosis(
                 cause=Cause.ENVIRONMENT, headline=f"{attempt.command[0]}: {error}", advice=advice
             )
@@ -85,6 +88,12 @@ class Aftermath:
             and not live.account.progress.finished
         ):
             cause, headline = Cause.PREEMPTED, "the scheduler wants the nodes back"
+        if exit_code == 0 and not live.account.progress.finished:
+            # Its ranks may have got the scheduler's warning, saved and left.
+            if live.timekeeper.requested_stop():
+                cause, headline = Cause.PREEMPTED, "a requeue was asked for"
+            elif live.was_warned and run.scheduler.job_id is not None and is_short:
+                cause, headline = Cause.WALLTIME, "it left early on the scheduler's warning signal"
         if interruption := await run.interruptions.reason():
             assert run.interruptions.signal
             cause, host = interruption.cause, interruption.host
@@ -103,7 +112,7 @@ class Aftermath:
             and len(run.deadline.allocation.nodes) <= 1
             and (run.described.layout.nodes or 1) == 1
         )
-        return replace(diagnosis, host=diagnosis.host or host or (os.uname().nodename if is_here else None))
+        return replace(diagnosis, host=diagnosis.host or host or (node_name() if is_here else None))
 
     def _situation(self, live: LiveAttempt, diagnosis: Diagnosis, proposal: Proposal) -> Situation:
         run, obstacle = self._run, None
@@ -156,10 +165,12 @@ class Aftermath:
         from guarded_run.cluster.this_node import ThisNode
 
         run = self._run
-        gpus = run.described.layout.gpus_per_node
+        # Steps show that the declared GPUs were there.
+        had_them = run.scheduler.job_id is not None and run.attempts[-1].last_step
+        gpus = run.described.layout.gpus_per_node if had_them else None
         faults = await run.others.faults(gpus) if run.others else {}
         if fault := await anyio.to_thread.run_sync(ThisNode.fault, run.recorder.folder.path, gpus):
-            faults[os.uname().nodename] = fault
+            faults[node_name()] = fault
         return faults
 
     def _remember(self, host: str | None, diagnosis: Diagnosis) -> None:

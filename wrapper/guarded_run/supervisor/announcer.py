@@ -22,6 +22,7 @@ class Announcer:
         self.say = console.say
         self.service = systemd.Notifier(os.environ)
         self.bugs = 0
+        self._troubled: set[str] = set()
         self._recorder = recorder
         self._notifier = notifier
 
@@ -56,5 +57,8 @@ class Announcer:
             yield
         except Exception as error:  # noqa: BLE001 - the one place: no bug of ours may end the job
             self.bugs += 1
+            if activity in self._troubled:
+                return
+            self._troubled.add(activity)
             self._recorder.log("bug", activity=activity, traceback=traceback.format_exc())
             self.note(f"internal error while {activity}: {error!r}; the job is left alone (see events.jsonl)")

@@ -49,12 +49,13 @@ class LiveAttempt:
         self._listener = Listener(run, number, self._clock, self._on_read)
         self._listener.is_urgent = self._tracker.awaits_first_step
         self._lookout = Lookout(run, lambda: self._node)
-        self._timekeeper = Timekeeper(run)
+        self.timekeeper = Timekeeper(run)
         self._bugs_before = run.announcer.bugs
         self._death_weighed = False
         self._ended = anyio.Event()
         self.account = self._listener.account
         self.ending = Ending("job")
+        self.was_warned = False  # by a USR1 or USR2 that its ranks caught
         self.ended_at = 0.0  # on the attempt's clock
         self.unconfirmed: list[str] = []  # hosts that may still have ranks
 
@@ -62,7 +63,7 @@ class LiveAttempt:
     def _node(self) -> "ThisNode":
         from guarded_run.cluster.this_node import ThisNode  # a short, healthy job never needs the probes
 
-        return ThisNode(self._tag, self.job.keeper_pid)
+        return ThisNode(self._tag, self.job.keeper_pid, search=self._run.role.guards == 1)
 
     async def run(self) -> None:
         run = self._run
@@ -72,9 +73,9 @@ class LiveAttempt:
             "GUARDED_RUN_DIR": str(run.recorder.folder.path),
             **({"GUARDED_RUN_DEADLINE": str(int(end))} if (end := run.deadline.epoch) else {}),
         }
-        run.recorder.publish()
+        run.publish()
         if run.others:
-            run.others.begin(variables, run.recorder.state.command, self._launch)
+            run.others.begin(variables | self._listener.variables, run.recorder.state.history)
         environ = job_environment(
             self._launch, variables | self._listener.variables, run.recorder.folder.path
         )
@@ -146,7 +147,7 @@ class LiveAttempt:
         self.record.cause, self.record.ended_by = reason.cause, "signal"
         if reason.cause is Cause.CANCELLED or reason.comes_back:
             summary.outcome = "requeued" if reason.comes_back else "cancelled"
-        self._run.recorder.publish()
+        self._run.publish()
         self._end(Ending("signal", reason.cause, grace=replace(CANCELLED, signal=interruptions.signal)))
         await interruptions.must_hurry.wait()
         await anyio.to_thread.run_sync(self._node.sweep, AT_ONCE)
@@ -159,6 +160,7 @@ class LiveAttempt:
             )
             if self._run.others:
                 caught |= await self._run.others.signal_ranks(number, only_if_caught=True)
+            self.was_warned |= caught
             if (
                 not caught
                 and self._run.scheduler.job_id is None
@@ -185,7 +187,7 @@ class LiveAttempt:
     async def _tick_forever(self, tasks: TaskGroup) -> None:
         run, chores_at = self._run, 0.0
         while True:
-            await anyio.sleep(_TICK)
+            await self._lookout.rest(_TICK)
             now = self._clock.now()
             run.announcer.service.watchdog()
             with run.announcer.contained("keeping the records"):
@@ -195,7 +197,7 @@ class LiveAttempt:
                 self._tracker.update(self.account.progress)
                 if now >= chores_at:
                     chores_at = now + min(_CHORES_EVERY, run.deadline.left() / 20)
-                    self._do_chores(now, tasks)
+                    await self._do_chores(now, tasks)
             # After a bug the account may have missed progress, and a pause proves nothing.
             if not self._ended.is_set() and run.announcer.bugs == self._bugs_before:
                 with run.announcer.contained("judging the job"):
@@ -211,7 +213,7 @@ class LiveAttempt:
                 self._run.announcer.say(f"{verdict.state}: {verdict.reason}; ending the attempt")
                 self._end(Ending("guard", verdict=verdict))
 
-    def _do_chores(self, now: float, tasks: TaskGroup) -> None:
+    async def _do_chores(self, now: float, tasks: TaskGroup) -> None:
         run = self._run
         if run.deadline.allocation.superseded or (run.lock and run.lock.was_taken_over()):
             run.recorder.silenced = True
@@ -220,8 +222,10 @@ class LiveAttempt:
         self._lookout.revise_limits(self.account.signs())
         self._lookout.answer_request(tasks)
         self._tracker.keep_current(self.account.progress)
-        self._end(self._timekeeper.requested_stop() or self._timekeeper.due_stop(now, self.account.progress))
-        if self._timekeeper.cleanup_is_due and not run.cleaned_up:
+        self._end(
+            self.timekeeper.requested_stop() or await self.timekeeper.due_stop(now, self.account.progress)
+        )
+        if self.timekeeper.cleanup_is_due and not run.cleaned_up:
             self._start(tasks, "cleaning up", partial(clean_up, run))
 
     async def _close_record(self) -> None:

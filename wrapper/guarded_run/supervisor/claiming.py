@@ -18,6 +18,7 @@ from guarded_run.records.folder import RunFolder
 from guarded_run.records.lock import FolderLock
 from guarded_run.records.state import RunState
 from guarded_run.schedulers.protocol import Scheduler
+from guarded_run.schedulers.queue import CONTINUES_VARIABLE
 from guarded_run.summary import Summary
 
 
@@ -29,10 +30,18 @@ class Claim(NamedTuple):
     already_done: bool = False  # this step of a requeued job script has succeeded, and must not run again
 
 
-def folder_path(run_dir: str | None, scheduler: Scheduler, role: Role) -> Path:
-    name = scheduler.run_id() or f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+def folder_path(run_dir: str | None, scheduler: Scheduler, role: Role, command: Sequence[str]) -> Path:
+    """A job that was submitted to continue a run has a new id, but keeps that run's folder."""
+    if continued := os.environ.get(CONTINUES_VARIABLE):
+        summary, state = _history(RunFolder(Path(continued)))
+        if summary and state and bool(run_dir) == bool(state.settings.run_dir):
+            if not run_dir and role.guards == 1 and not role.has_neighbours:
+                return Path(state.series or continued)
+            if _is_unfinished(summary) and _same_program(state.command, command):
+                return Path(continued)
     if run_dir:
         return Path(os.path.expanduser(run_dir), role.run_suffix.strip("-.") * role.has_neighbours).absolute()
+    name = scheduler.run_id() or f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
     return Path(RUNS_FOLDER, name + role.run_suffix).absolute()
 
 
@@ -60,9 +69,9 @@ def _claim_in_series(path: Path, command: Sequence[str], scheduler: Scheduler) -
         if summary and state and not _is_unfinished(summary):
             if state.command == list(command):
                 ran_before = True
-                resumable = state.settings.resumable
-                is_rerun = scheduler.restarts > state.job_restarts and summary.outcome == "succeeded"
-                if is_rerun and not safe_to_rerun(summary.attempts, resumable, time.time()):
+                is_rerun = (scheduler.job_id, scheduler.restarts) != (state.job_id, state.job_restarts)
+                is_safe = safe_to_rerun(summary.attempts, state.settings.resumable, time.time())
+                if is_rerun and summary.outcome == "succeeded" and not is_safe:
                     return Claim(folder, summary=summary, already_done=True)
             continue
         if (

@@ -8,7 +8,10 @@ from guarded_run.probing.job_environment import additions
 from guarded_run.process.job import original_environment
 
 # Meant for the guard alone.
-_WITHHELD = ("GUARDED_RUN_RUN_DIR", "GUARDED_RUN_NOTIFY", "NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID")
+_WITHHELD = (
+    *(f"GUARDED_RUN_{name}" for name in ("RUN_DIR", "NOTIFY", "CONTINUES", "MAILBOX")),
+    *("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID"),
+)
 
 
 def job_environment(launch: Launch, variables: Mapping[str, str], run_dir: Path) -> dict[str, str]:

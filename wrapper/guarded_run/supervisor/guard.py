@@ -1,5 +1,8 @@
 """A run's course in one allocation: attempts, and what follows each."""
 
+import contextlib
+import os
+
 import anyio
 
 from guarded_run.causes import Cause
@@ -8,6 +11,7 @@ from guarded_run.durations import format_duration
 from guarded_run.errors import EXIT_GAVE_UP, EXIT_RUN_AGAIN
 from guarded_run.planning.budgets import INTERRUPTIONS
 from guarded_run.planning.policy import Plan
+from guarded_run.planning.resuming import NOT_KNOWN_TO_RESUME, Resumption
 from guarded_run.records.markdown import failure_line
 from guarded_run.schedulers.protocol import SchedulerError
 from guarded_run.summary import Attempt, Outcome
@@ -32,12 +36,14 @@ class Supervisor:
         while plan.action == "restart":
             with anyio.move_on_after(plan.delay):
                 await run.interruptions.must_stop.wait()
-            command = tuple(run.recorder.state.command)
-            launch = Launch(command) if run.settings.observe else run.relauncher.launch(run.attempts)
+            launch = self._next_launch()
             if interruption := await run.interruptions.reason():
                 await self._conclude(
                     "requeued" if interruption.comes_back else "cancelled", self._signalled_code()
                 )
+                return
+            if launch is None:
+                await self._conclude("failed", EXIT_GAVE_UP)
                 return
             if launch.resume and run.attempts:
                 run.attempts[-1].corrections.append(launch.resume)
@@ -53,6 +59,28 @@ class Supervisor:
                 plan = await self._aftermath.decide(live)
             self._announce(live.record, plan)
         await self._end(live.record, plan)
+
+    def _next_launch(self) -> Launch | None:
+        """None where launching could cost a checkpoint."""
+        run = self._run
+        as_given = Launch(tuple(run.recorder.state.command))
+        if run.settings.observe:
+            return as_given
+        with run.announcer.contained("preparing the command"):
+            launch = run.relauncher.launch(run.attempts)
+            if not run.attempts or run.safe_to_rerun():
+                return launch
+            # The scheduler ran it again unasked. Without a counter to check, an overwrite would go unnoticed.
+            has_checkpoint = run.relauncher.has_checkpoint()
+            has_saved = has_checkpoint or any(attempt.checkpointed for attempt in run.attempts)
+            is_our_unit = "NOTIFY_SOCKET" in os.environ
+            if is_our_unit or (has_saved and not Resumption(run.attempts, has_checkpoint).checkpoint_at_risk):
+                run.attempts[-1].action, run.attempts[-1].reason = "stop", NOT_KNOWN_TO_RESUME
+                run.announcer.say(f"not running it again: {NOT_KNOWN_TO_RESUME}")
+                return None
+            run.announcer.note(f"the scheduler has started the job again, and {NOT_KNOWN_TO_RESUME}")
+            return launch
+        return None if run.attempts else as_given
 
     def _announce(self, attempt: Attempt, plan: Plan) -> None:
         run = self._run
@@ -117,6 +145,10 @@ class Supervisor:
         await anyio.to_thread.run_sync(run.console.drain, 1)
         interruption = await run.interruptions.reason()
         if interruption and interruption.comes_back:
+            if self._aftermath.changes.exclude:  # an adapter never requeues twice, but applies the changes
+                with contextlib.suppress(SchedulerError):
+                    await self._aftermath.requeue()
+                run.publish()
             return
         if interruption is None or interruption.cause is not Cause.CANCELLED:
             try:
@@ -136,7 +168,7 @@ class Supervisor:
     def _record(self, outcome: Outcome, exit_code: int) -> None:
         recorder = self._run.recorder
         recorder.summary.outcome, recorder.summary.exit_code = outcome, exit_code
-        recorder.publish()
+        self._run.publish()
 
     async def _conclude(self, outcome: Outcome, exit_code: int) -> None:
         run = self._run
@@ -147,7 +179,7 @@ class Supervisor:
         if run.settings.cleanup and not run.recorder.silenced:
             with run.announcer.contained("cleaning up"):
                 await clean_up(run)
-            run.recorder.publish()
+            run.publish()
         run.recorder.log("finished", outcome=outcome, exit_code=exit_code)
         if run.recorder.write_error:
             run.announcer.say(f"{outcome}; the records could not be written: {run.recorder.write_error}")

@@ -1,6 +1,5 @@
 """Stops an attempt's processes on every node, as gently as its ending calls for."""
 
-import os
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TYPE_CHECKING
@@ -9,6 +8,7 @@ import anyio
 from anyio.to_thread import run_sync
 from msgspec.structs import replace
 
+from guarded_run.cluster.roles import node_name
 from guarded_run.judging.account import Account
 from guarded_run.planning.budgets import INTERRUPTIONS
 from guarded_run.process.grace import CANCELLED, FAILED, Grace
@@ -41,7 +41,8 @@ class Halt:
         self._is_planned = ending.by == "guard" and ending.cause in INTERRUPTIONS
         has_succeeded = ending.by == "job" and job.exit_code == 0 and not ending.host
         self._has_succeeded = has_succeeded
-        self._others = None if has_succeeded else run.others  # reaching them costs a scheduler call
+        # Reaching them costs a scheduler call.
+        self._others = None if has_succeeded or (run.settings.observe and ending.by == "job") else run.others
 
     async def carry_out(self) -> list[str]:
         """Gives the hosts where ranks may be left."""
@@ -53,17 +54,26 @@ class Halt:
             await first_of(leftovers, self._run.interruptions.must_stop.wait)
         if self._ending.cause in INTERRUPTIONS:
             await self._ask_for_checkpoint()
-        async with anyio.create_task_group() as tasks:
-            if self._others:
-                tasks.start_soon(self._others.wind_down, self._grace())
+        if self._others:
+            # No rank may end while any node saves: its launcher would end the rest.
+            await self._everywhere(self._node().await_saves, self._others.await_saves)
+            await self._everywhere(self._node().wind_down, self._others.wind_down)
+        else:
             await run_sync(self._node().wind_down, self._grace())
         grace = replace(self._grace(), idle=min(self._grace().idle, CANCELLED.idle))
-        unconfirmed = [] if await run_sync(self._node().sweep, grace) else [os.uname().nodename]
+        unconfirmed = [] if await run_sync(self._node().sweep, grace) else [node_name()]
         if self._others:
             unconfirmed += await self._others.sweep(grace)
         with anyio.move_on_after(1):
             await self._job.exited.wait()
         return unconfirmed
+
+    async def _everywhere(
+        self, here: Callable[[Grace], None], there: Callable[[Grace], Awaitable[None]]
+    ) -> None:
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(there, self._grace())
+            await run_sync(here, self._grace())
 
     def _grace(self) -> Grace:
         grace, deadline = self._ending.grace, self._run.deadline
@@ -80,9 +90,8 @@ class Halt:
             return
         saves = self._account.progress.checkpoints
         run.recorder.log("checkpoint-signal", signal=number.name)
-        await run_sync(self._node().signal_ranks, number)
-        if run.others:
-            await run.others.signal_ranks(number)
+        here = partial(run_sync, self._node().signal_ranks, number)
+        await (run.others.signal_together(number, here) if run.others else here())
         with anyio.move_on_after(
             run.deadline.grace_left() * _SIGNAL_SHARE if self._is_planned else CANCELLED.idle
         ):

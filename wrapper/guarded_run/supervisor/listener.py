@@ -7,8 +7,10 @@ from collections.abc import Callable, Hashable, Iterator
 
 import anyio
 
+from guarded_run.cluster.roles import origin as own_origin
 from guarded_run.commands.outputs import RankFiles
 from guarded_run.judging.account import Account
+from guarded_run.probing.job_environment import progress_file
 from guarded_run.process.relay import Relay
 from guarded_run.process.tail import Tail
 from guarded_run.reading.origins import Origin
@@ -32,6 +34,7 @@ class Listener:
         self._run, self._clock, self._on_read = run, clock, on_read
         self.account = Account(run.rulebook, run.described.layout)
         self.is_urgent = False
+        self._origin = own_origin(run.role, run.recorder.state.command, run.described)
         folder = run.recorder.folder
         self._copies = OutputCopies(folder, number, run.described.layout)
         # An echo with torchrun's prefix says all that the file does.
@@ -40,8 +43,8 @@ class Listener:
         if run.described.needs_log_dir:
             self.variables["PET_LOG_DIR"] = log_dir = str(folder.attempt(number) / "torchrun")
             self._rank_files[f"{glob.escape(log_dir)}/{_TORCHRUN_FILES.glob}"] = _TORCHRUN_FILES
-        patterns = [*self._rank_files, *run.settings.follow]
-        self._tail = Tail(patterns, self._is_ours) if patterns else None
+        patterns = [*self._rank_files, *run.settings.follow, glob.escape(str(progress_file(folder.path)))]
+        self._tail = Tail(patterns, self._is_ours)
 
     def _is_ours(self, pattern: str, path: str) -> bool:
         """A broad --follow must not read the guard's own records back."""
@@ -55,11 +58,11 @@ class Listener:
 
     def _pipe_chunks(self, relay: Relay) -> Iterator[int]:
         while chunk := relay.take():
-            self._read(*chunk, Origin())
+            self._read(*chunk, self._origin)
             yield len(chunk[1])
 
     def _file_chunks(self) -> Iterator[int]:
-        for pattern, path, data in self._tail.sweep() if self._tail else ():
+        for pattern, path, data in self._tail.sweep():
             if data:
                 origin = Origin()
                 files = self._rank_files.get(pattern)
@@ -93,21 +96,23 @@ class Listener:
 
     async def follow_files(self) -> None:
         discover_at = 0.0
-        while self._tail:
+        while True:
             began = time.monotonic()
             if began >= discover_at:
-                await anyio.to_thread.run_sync(self._tail.discover, abandon_on_cancel=True)
-                discover_at = began + min(
-                    max((time.monotonic() - began) / _DISCOVERY_SHARE, _SWEEP_EVERY), 60
-                )
+                self._tail.discover()
+                discover_at = began + min((time.monotonic() - began) / _DISCOVERY_SHARE, 60)
             began = time.monotonic()
-            await self._consume(self._file_chunks())
-            await anyio.sleep(min(max((time.monotonic() - began) / _SWEEP_SHARE, _SWEEP_EVERY), 10))
+            size = await self._consume(self._file_chunks())
+            rest = (
+                _GATHER if self.is_urgent or size > 1 << 20 else _SWEEP_EVERY if self._tail.has_files else 1
+            )
+            await anyio.sleep(
+                rest if size > 1 << 20 else min(max((time.monotonic() - began) / _SWEEP_SHARE, rest), 10)
+            )
 
     async def catch_up(self, relay: Relay) -> None:
         """Reads all that has been written, as is due before a verdict."""
         await self._consume(self._pipe_chunks(relay), _LAST_SWEEP)
         self.read_other_nodes()
-        if self._tail:
-            self._tail.discover()
-            await self._consume(self._file_chunks(), _LAST_SWEEP)
+        self._tail.discover()
+        await self._consume(self._file_chunks(), _LAST_SWEEP)

@@ -39,6 +39,9 @@ class Lookout:
         self.judge = StallJudge(self._limits, run.recorder.state.learned)
         self._sample: Sample | None = None
         self._is_sampling = False
+        self._asked_at = 0.0
+        self._arrived = anyio.Event()
+        self._logged_pause = False
         self._logged, self._logged_at = Signs(), 0.0
         self._sample_bytes = 0
         self._said = ""
@@ -53,13 +56,24 @@ class Lookout:
             self._limits = self.judge.limits = limits
             self._run.recorder.log("limits", limits=limits)
 
+    async def rest(self, seconds: float) -> None:
+        """A sample that arrives cuts the rest short."""
+        if not self._is_sampling:
+            await anyio.sleep(seconds)
+            return
+        with anyio.move_on_after(seconds):
+            await self._arrived.wait()
+        self._arrived = anyio.Event()
+
     def look(self, now: float, signs: Signs, tasks: TaskGroup) -> Verdict | None:
         """Gives a verdict to kill."""
         sample, self._sample = self._sample, None
-        self._log(now, signs, sample)
+        if signs.advanced_at is not None and signs.advanced_at > self._asked_at:
+            sample = None
         verdict = self.judge.judge(now, signs, sample)
+        self._log(now, signs, sample, verdict)
         if not self._is_sampling and self.judge.wants_sample(now, signs):
-            self._is_sampling = True
+            self._is_sampling, self._asked_at = True, now
             tasks.start_soon(self._probe)
         self._run.recorder.summary.verdict = verdict
         if verdict.state == "progressing":
@@ -82,7 +96,7 @@ class Lookout:
             )
         self._run.announcer.warn(f"{verdict.state}: {verdict.reason}{consequence}")
 
-    async def take_sample(self) -> Sample:
+    async def _take_sample(self) -> Sample:
         remote = Sample(())
 
         async def ask_others() -> None:
@@ -97,14 +111,17 @@ class Lookout:
 
     async def _probe(self, *, for_user: bool = False) -> None:
         with self._run.announcer.contained("probing"):
-            self._sample = await self.take_sample()
+            sample = await self._take_sample()
             self._is_sampling = False
-            if for_user:
+            if not for_user:
+                self._sample = sample
+                self._arrived.set()
+            else:
                 folder = self._run.recorder.folder
                 with contextlib.suppress(OSError):
                     replace_file(
                         folder.stacks,
-                        msgspec.json.encode(self._run.recorder.redact(group_stacks(self._sample))),
+                        msgspec.json.encode(self._run.recorder.redact(group_stacks(sample))),
                     )
                     folder.stacks_request.unlink()
 
@@ -113,15 +130,17 @@ class Lookout:
             self._is_sampling = True
             tasks.start_soon(partial(self._probe, for_user=True))
 
-    def _log(self, now: float, signs: Signs, sample: Sample | None) -> None:
+    def _log(self, now: float, signs: Signs, sample: Sample | None, verdict: Verdict) -> None:
+        """Enough for `replay` to reach the same verdicts, at a bounded size."""
+        acts = verdict.action != "none" and verdict.state != self._said
         if sample:
             size = len(msgspec.json.encode(sample))
-            if self._sample_bytes + size > _JOURNAL_ALLOWANCE + _JOURNAL_RATE * now:
+            if self._sample_bytes + size > _JOURNAL_ALLOWANCE + _JOURNAL_RATE * now and not acts:
                 sample = None
             else:
                 self._sample_bytes += size
         only_advanced = msgspec.structs.replace(signs, advanced_at=self._logged.advanced_at) == self._logged
-        is_due = now - self._logged_at > max(_SIGNS_EVERY, min(now / 100, 300))
-        if sample or not only_advanced or (signs != self._logged and is_due):
-            self._logged, self._logged_at = signs, now
+        is_due = self._logged_pause or now - self._logged_at > max(_SIGNS_EVERY, min(now / 100, 300))
+        if sample or acts or not only_advanced or (signs != self._logged and is_due):
+            self._logged, self._logged_at, self._logged_pause = signs, now, sample is not None
             self._run.recorder.log("look", at=now, signs=signs, sample=sample)

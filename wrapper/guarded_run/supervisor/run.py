@@ -41,6 +41,10 @@ class Run:
     def attempts(self) -> list[Attempt]:
         return self.recorder.summary.attempts
 
+    def publish(self) -> None:
+        with self.announcer.contained("writing the summary"):
+            self.recorder.publish()
+
     def requeue_obstacle(self) -> str | None:
         if self.role.has_neighbours:
             return "other tasks share the job"

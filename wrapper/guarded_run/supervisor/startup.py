@@ -10,7 +10,7 @@ import anyio
 from msgspec.structs import replace
 
 from guarded_run.causes import Cause
-from guarded_run.cluster.roles import other_nodes, role
+from guarded_run.cluster.roles import dismiss_followers, other_nodes, role
 from guarded_run.commands.launch import LaunchHistory
 from guarded_run.commands.outputs import describe
 from guarded_run.errors import EXIT_GAVE_UP
@@ -53,7 +53,8 @@ def guard(command: Sequence[str], settings: Settings, signals: Signals) -> Summa
     """Gives the redacted summary. Bad input raises UsageError before the job starts."""
     redactor = Redactor(command, os.environ, settings.notify)
     console = Console(redactor)
-    summary = anyio.run(_guard, list(command), settings, signals, console, redactor)
+    scheduler = detect(os.environ)
+    summary = anyio.run(_guard, list(command), settings, signals, console, redactor, scheduler)
     endings = signals.endings
     give_up_at = (
         time.monotonic() + _LAST_OUTPUT if endings and summary.outcome != "succeeded" else float("inf")
@@ -61,7 +62,7 @@ def guard(command: Sequence[str], settings: Settings, signals: Signals) -> Summa
     while not console.drain(0.1) and signals.endings == endings and time.monotonic() < give_up_at:
         pass
     if summary.run_dir:
-        detect(os.environ).leave(Path(summary.run_dir))
+        scheduler.leave(Path(summary.run_dir))
     return summary
 
 
@@ -75,7 +76,12 @@ def exit_as(exit_code: int, signals: Signals) -> int:
 
 
 async def _guard(
-    command: list[str], settings: Settings, signals: Signals, console: Console, redactor: Redactor
+    command: list[str],
+    settings: Settings,
+    signals: Signals,
+    console: Console,
+    redactor: Redactor,
+    scheduler: Scheduler,
 ) -> Summary:
     rulebook = Rulebook.load(settings.rules, settings.progress)
     notifier = None
@@ -83,10 +89,9 @@ async def _guard(
         from guarded_run.records.notifications import Notifier
 
         notifier = Notifier(settings, redactor, console.say)
-    scheduler = detect(os.environ)
     described = describe(command, os.environ, FILES)
     part = role(os.environ, described)
-    path = claiming.folder_path(settings.run_dir, scheduler, part)
+    path = claiming.folder_path(settings.run_dir, scheduler, part, command)
     if part.index:
         from guarded_run.supervisor.follower import follow
 
@@ -96,15 +101,18 @@ async def _guard(
     deadline = Deadline(scheduler, settings)
     await deadline.refresh()
     if deadline.allocation.leave_with is not None:
+        await dismiss_followers(part, path, deadline.allocation.leave_with)
         return Summary(outcome="requeued", exit_code=deadline.allocation.leave_with)
     claim = claiming.claim(path, command, scheduler, exactly=bool(settings.run_dir) or part.guards > 1)
     if claim.already_done and claim.summary:
         console.say(
             f"this command succeeded before the requeue, and is not run again; see {claim.folder.path}"
         )
+        await dismiss_followers(part, path, 0)
         return claim.summary
 
     recorder = _open_records(claim, command, settings, scheduler, redactor)
+    recorder.state.series = str(path)
     announcer = Announcer(console, recorder, notifier)
     run = Run(
         settings=settings,

@@ -2,17 +2,22 @@
 
 import contextlib
 
+import anyio
+
 from guarded_run.causes import Cause
 from guarded_run.judging.findings import Progress
 from guarded_run.planning.walltime import StopTimer
 from guarded_run.supervisor.ending import Ending
 from guarded_run.supervisor.run import Run
 
+_CONFIRMATION = 1.0
+
 
 class Timekeeper:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._timer = StopTimer(saves_on_signal=run.settings.checkpoint_signal is not None)
+        self._has_confirmed = False
         self.cleanup_is_due = False  # beside a job that is left to run into its limit
 
     def requested_stop(self) -> Ending | None:
@@ -23,7 +28,17 @@ class Timekeeper:
                 return Ending("guard", Cause.PREEMPTED, "a requeue was asked for")
         return None
 
-    def due_stop(self, now: float, progress: Progress) -> Ending | None:
+    async def due_stop(self, now: float, progress: Progress) -> Ending | None:
+        if self._due_stop(now, progress) is None:
+            return None
+        if not self._has_confirmed:  # a suspension or an administrator may have moved the deadline
+            with anyio.move_on_after(_CONFIRMATION):
+                await self._run.deadline.refresh()
+        ending = self._due_stop(now, progress)
+        self._has_confirmed = ending is not None
+        return ending
+
+    def _due_stop(self, now: float, progress: Progress) -> Ending | None:
         run, deadline = self._run, self._run.deadline
         if deadline.epoch is None:
             return None
