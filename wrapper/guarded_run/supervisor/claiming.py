@@ -18,7 +18,6 @@ from guarded_run.records.folder import RunFolder
 from guarded_run.records.lock import FolderLock
 from guarded_run.records.state import RunState
 from guarded_run.schedulers.protocol import Scheduler
-from guarded_run.schedulers.queue import CONTINUES_VARIABLE
 from guarded_run.summary import Summary
 
 
@@ -32,7 +31,7 @@ class Claim(NamedTuple):
 
 def folder_path(run_dir: str | None, scheduler: Scheduler, role: Role, command: Sequence[str]) -> Path:
     """A job that was submitted to continue a run has a new id, but keeps that run's folder."""
-    if continued := os.environ.get(CONTINUES_VARIABLE):
+    if continued := os.environ.get("GUARDED_RUN_CONTINUES"):
         summary, state = _history(RunFolder(Path(continued)))
         if summary and state and bool(run_dir) == bool(state.settings.run_dir):
             if not run_dir and role.guards == 1 and not role.has_neighbours:
