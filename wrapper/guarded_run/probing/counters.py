@@ -13,7 +13,7 @@ from guarded_run.probing.processes import Process
 from guarded_run.probing.sockets import Connection
 
 _LOG = re.compile(
-    r"\.(log|out|err|txt|jsonl?|csv|wandb)(\.\d+)?$|tfevents|(log|heartbeat|stdout|stderr)[^/]*$"
+    r"\.(log|out|err|txt|jsonl?|csv|wandb)(\.\d+)?$|tfevents|[/_.-](logs?|heartbeat|stdout|stderr)([_.-][^/]*)?$"
 )
 _NO_FILES = ("/dev/pts/", "/dev/nvidia", "/proc/", "/sys/")
 

@@ -5,7 +5,6 @@ import re
 import shutil
 import subprocess
 import sysconfig
-from functools import cache
 
 import msgspec
 from msgspec import Struct
@@ -53,12 +52,14 @@ class PythonThread(Struct, frozen=True):
     os_thread_id: int | None = None  # not known before Python 3.11
 
 
-@cache
-def _program() -> str:
+def _find_program() -> str:
     folders = [sysconfig.get_path("scripts"), sysconfig.get_path("scripts", "posix_user")]
     folders.append(os.path.join(__file__, *[os.pardir] * 3, "bin"))  # pip install --target
     path = os.pathsep.join([*map(os.path.normpath, folders), *os.get_exec_path()])
     return shutil.which("py-spy", path=path) or "py-spy"
+
+
+_PROGRAM = _find_program()  # now, since sysconfig is not safe to start from several threads
 
 
 def dump(pid: int, timeout: float) -> list[PythonThread] | str:
@@ -66,7 +67,7 @@ def dump(pid: int, timeout: float) -> list[PythonThread] | str:
     why = UNREADABLE
     # A running process can change under the reader, most of all its locals.
     for options in (["--locals"], ["--locals"], []):
-        command = [_program(), "dump", "--nonblocking", "--json", "--pid", str(pid), *options]
+        command = [_PROGRAM, "dump", "--nonblocking", "--json", "--pid", str(pid), *options]
         try:
             done = subprocess.run(
                 command, stdin=subprocess.DEVNULL, capture_output=True, timeout=timeout, env={}
