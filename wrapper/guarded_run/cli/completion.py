@@ -16,6 +16,15 @@ _PATHS = {
     **dict.fromkeys(("DIR", "RUN_DIR"), shtab.DIRECTORY),
     **dict.fromkeys(("FILE", "GLOB", "LOG", "SCRIPT", "TRACE"), shtab.FILE),
 }
+# After `--` comes the user's own command, where file names must complete as they always do.
+_BEFORE = {
+    "zsh": "local dashes=${words[(i)--]}\n"
+    "if (( dashes < CURRENT )); then shift $dashes words; (( CURRENT -= dashes )); _normal; return; fi"
+}
+_AFTER = {
+    "bash": "compopt -o default guarded-run",
+    "fish": "complete -c guarded-run -n 'contains -- -- (commandline -opc)' --force-files",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +38,8 @@ def run(arguments: argparse.Namespace) -> int:
     subcommands = root.add_subparsers()
     for name, summary in SUBCOMMANDS.items():
         _copy_arguments(load(name)[1], subcommands.add_parser(name, help=summary), positionals=True)
-    print(shtab.complete(root, arguments.shell))
+    print(shtab.complete(root, arguments.shell, preamble=_BEFORE.get(arguments.shell, "")))
+    print(_AFTER.get(arguments.shell, ""))
     return 0
 
 

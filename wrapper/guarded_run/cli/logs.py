@@ -8,6 +8,7 @@ import time
 from guarded_run.cli.terminal import is_terminal
 from guarded_run.errors import UsageError
 from guarded_run.records.redaction import Redactor
+from guarded_run.records.state import RunState
 from guarded_run.views import words
 from guarded_run.views.output import Copies, Position, made_safe
 from guarded_run.views.runs import choose_folder, read_run
@@ -49,7 +50,9 @@ def run(arguments: argparse.Namespace) -> int:
         start = Position() if arguments.lines is None else copies.before_last(arguments.lines)
         pieces = copies.read(start, goes_on)
         if not arguments.raw:
-            pieces = made_safe(pieces, Redactor((), os.environ), redraw=is_terminal(sys.stdout))
+            state = RunState.load(folder)
+            redactor = Redactor(state.command if state else (), os.environ)
+            pieces = made_safe(pieces, redactor, redraw=is_terminal(sys.stdout))
         for piece in pieces:
             if isinstance(piece, bytes):
                 sys.stdout.buffer.write(piece)
