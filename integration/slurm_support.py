@@ -20,6 +20,7 @@ from pathlib import Path
 import pytest
 
 from guarded_run.schedulers.scontrol import show
+from tests.support import TRAIN
 
 LAB_SCRIPT = Path(__file__).parent / "labs" / "slurm-lab"
 SHARED_DIR = Path(os.environ.get("SLURM_LAB_DIR", "/tmp/slurm-lab"))
@@ -36,6 +37,14 @@ def wait_until(condition, timeout=120, explain=lambda: ""):
         assert time.monotonic() < give_up, f"still waiting after {timeout}s\n{explain()}"
         time.sleep(0.25)
     return value
+
+
+def undisturbed_weights(folder, steps):
+    """What `jobs/train.py` ends with on two ranks."""
+    torchrun = [Path(sys.executable).with_name("torchrun"), "--standalone", "--nproc-per-node=2"]
+    options = [f"--out={folder}/undisturbed", f"--steps={steps}", "--step-time=0"]
+    subprocess.run([*torchrun, TRAIN, *options], check=True, capture_output=True)
+    return json.loads((folder / "undisturbed" / "final.json").read_text())
 
 
 class Lab:
@@ -87,6 +96,15 @@ class Lab:
         """Only in a private lab. The node's tasks live on, as they do when a real slurmd dies."""
         assert self.folder != SHARED_DIR
         os.kill(int((self.folder / "run" / f"{name}.id").read_text().split()[0]), signal.SIGKILL)
+
+    def before_scontrol(self, request, shell):
+        """Runs `shell` just before each such request ("requeue", "*") that a job makes of the real scontrol."""
+        wrapper = self.work / "bin" / "scontrol"
+        wrapper.parent.mkdir()
+        hook = f'[ -z "$SLURM_JOB_ID" ] || case $1 in {request}) {shell};; esac'
+        wrapper.write_text(f'#!/bin/bash\n{hook}\nexec {shutil.which("scontrol")} "$@"\n')
+        wrapper.chmod(0o755)
+        self.env["PATH"] = f"{wrapper.parent}:{self.env['PATH']}"
 
     def cancel_all(self):
         if self.jobs:

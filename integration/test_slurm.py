@@ -1,0 +1,292 @@
+"""The real guard in jobs on the real Slurm lab. Only the first test needs gloo; the rest skip importing torch."""
+
+import json
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+from integration.slurm_support import private_slurm, slurm, undisturbed_weights  # noqa: F401
+from tests.support import ROOT, TRAIN
+
+# ruff: noqa: F811 - fixtures are imported by name
+
+QUICK = f"python {TRAIN} --no-torch --out out"
+LONG = f"{QUICK} --steps 100000 --step-time 0.2"
+# Trains until the test creates the file `enough`, so a loaded machine cannot make it end too soon.
+UNTIL_ENOUGH = f"sh -c '[ -e enough ] && exec {QUICK} --steps 1; exec {LONG}'"
+
+
+def causes(job):
+    return [attempt["cause"] for attempt in job.summary()["attempts"]]
+
+
+def let_it_finish(job):
+    (job.lab.work / "enough").touch()
+
+
+def test_a_job_longer_than_its_limit_finishes_over_requeues(slurm):
+    train = f"torchrun --standalone --nproc-per-node 2 {TRAIN} --out out --steps 130 --step-time 0.5"
+    cleanup = 'echo $(date +%s) $(cat "$GUARDED_RUN_DIR/summary.json" | tr -d "\\n") >> cleanups'
+    job = slurm.submit(
+        f"echo start $SLURM_RESTART_COUNT\n"
+        f"guarded-run --resumable --checkpoint-signal USR1 --cleanup-margin 15s --cleanup '{cleanup}' "
+        f"-- {train} --save-every 0\n"
+        "echo the next line",
+        "--time=1",
+    )
+    assert job.wait(230) == "COMPLETED"
+    assert job.restarts >= 1
+    assert causes(job) == ["walltime"] * job.restarts + ["none"]
+    assert json.loads((slurm.work / "out/final.json").read_text()) == undisturbed_weights(slurm.work, 130)
+
+    cleanups = [line.split(" ", 1) for line in (slurm.work / "cleanups").read_text().splitlines()]
+    summaries = [json.loads(summary) for _, summary in cleanups]
+    assert [summary["outcome"] for summary in summaries] == ["requeued"] * job.restarts + ["succeeded"]
+    assert all(int(at) < summary["deadline"] for (at, _), summary in zip(cleanups, summaries, strict=True))
+
+    log = job.log()
+    assert "DUE TO TIME LIMIT" not in log
+    assert len(re.findall(r"(?m)^start", log)) == job.restarts + 1
+    assert log.count("the next line") == 1
+    assert {int(step) for step in re.findall(r"(?m)^step (\d+)/130", log)} == set(range(1, 131))
+
+
+def test_a_job_that_will_finish_in_the_margin_is_left_to_finish(slurm):
+    script = f"guarded-run --resumable --cleanup-margin 55s -- {QUICK} --steps 24 --step-time 0.5"
+    job = slurm.submit(script, "--time=1")
+    assert (job.wait(), job.restarts, causes(job)) == ("COMPLETED", 0, ["none"])
+
+
+def test_a_raised_limit_is_followed(slurm):
+    job = slurm.submit(f"guarded-run --resumable --cleanup-margin 45s -- {LONG}", "--time=1")
+    job.wait_for_log("step 1/")
+    slurm.run("scontrol", "update", f"JobId={job.id}", "TimeLimit=30")
+    job.wait_for(
+        lambda: job.restarts or job.summary()["deadline"] == pytest.approx(int(job.show()["EndTime"]))
+    )
+    assert (job.restarts, job.state) == (0, "RUNNING")
+
+
+def test_a_limit_that_is_cut_short_still_leads_to_a_requeue(slurm):
+    job = slurm.submit(f"guarded-run --resumable -- {UNTIL_ENOUGH}", "--time=60")
+    job.wait_for_log("Saved checkpoint")
+    let_it_finish(job)
+    slurm.run("scontrol", "update", f"JobId={job.id}", "EndTime=now+1")
+    job.wait_for(lambda: job.restarts)
+    assert (job.wait(), job.restarts, causes(job)) == ("COMPLETED", 1, ["walltime", "none"])
+
+
+def test_an_ecc_error_requeues_without_its_node_and_is_remembered(slurm):
+    job = slurm.submit(f"hostname\nguarded-run -- {QUICK} --fault ecc@12", "--exclude=n4")
+    assert (job.wait(), job.restarts, causes(job)) == ("COMPLETED", 1, ["gpu-hardware", "none"])
+    first, second = re.findall(r"(?m)^n\d$", job.log())
+    assert first != second
+    assert slurm.run("scontrol", "show", "hostnames", job.show()["ExcNodeList"]).stdout.split() in (
+        [first, "n4"],
+        ["n4", first],
+    )
+    assert job.summary()["attempts"][0]["host"] == first
+    assert slurm.run("guarded-run", "nodes", "--exclude").stdout == f"{first}\n"
+    assert "ECC" in slurm.run("guarded-run", "nodes").stdout
+
+
+def test_a_faulty_node_that_the_job_needs_stops_it(slurm):
+    job = slurm.submit(f"guarded-run -- {QUICK} --fault ecc@12", "--nodelist=n2")
+    assert (job.wait(), job.restarts) == ("FAILED", 0)
+    assert "cannot run without n2" in job.summary()["attempts"][-1]["reason"]
+
+
+def test_remembered_nodes_are_excluded_only_as_far_as_the_job_can_run(slurm):
+    slurm.run("guarded-run", "nodes", "--add", "n[1-4]", "retired")
+    job = slurm.submit(f"guarded-run -- {UNTIL_ENOUGH}", "--nodes=3")
+    job.wait_for_log("Saved checkpoint")
+    let_it_finish(job)
+    (job.run_dir / "requeue.request").touch()
+    assert (job.wait(), job.restarts, job.show()["ExcNodeList"]) == ("COMPLETED", 1, "n1")
+
+
+@pytest.mark.parametrize(
+    ("option", "field", "raised"),
+    [("--mem=200", "MinMemoryNode", "400M"), ("--mem-per-cpu=150", "MinMemoryCPU", "300M")],
+)
+def test_a_host_oom_requeues_with_more_memory(slurm, option, field, raised):
+    job = slurm.submit(f"guarded-run -- srun {QUICK} --fault host-oom@12", option)
+    assert (job.wait(), job.restarts, causes(job)) == ("COMPLETED", 1, ["host-oom", "none"])
+    assert job.show()[field] == raised
+    assert field in str(job.summary()["attempts"][0]["corrections"])
+
+
+def test_memory_stops_at_what_a_node_has_and_budgets_carry_over(private_slurm):
+    lab = private_slurm()
+    job = lab.submit(f"guarded-run -- {QUICK} --fault host-oom@12 --repeat", "--mem=9G")
+    assert (job.wait(), job.restarts, job.show()["MinMemoryNode"]) == ("FAILED", 1, "16000M")
+    assert "most memory" in job.summary()["attempts"][-1]["reason"]
+
+    job = lab.submit(f"guarded-run --max-requeues 1 -- {QUICK} --fault ecc@12 --repeat")
+    assert (job.wait(), job.restarts, causes(job)) == ("FAILED", 1, ["gpu-hardware"] * 2)
+
+
+@pytest.mark.parametrize(
+    ("partition", "spelling"),
+    [
+        ("main", "guarded-run {} -- {}"),
+        ("grace", "guarded-run {} -- {}"),
+        ("grace", "guarded-run {} -- srun {}"),
+        ("grace", "srun guarded-run {} -- {}"),
+    ],
+)
+def test_a_preempted_job_resumes(private_slurm, partition, spelling):
+    lab = private_slurm()
+    script = spelling.format("--resumable --checkpoint-signal USR1", UNTIL_ENOUGH)
+    job = lab.submit(f"echo start\n{script}", f"--partition={partition}", "--nodelist=n1")
+    job.wait_for_log("Saved checkpoint")
+    let_it_finish(job)
+    lab.submit("true", "--partition=urgent", "--nodelist=n1", "--cpus-per-task=8")
+    assert (job.wait(), job.restarts, causes(job)) == ("COMPLETED", 1, ["preempted", "none"])
+    log = job.log()
+    assert log.count("start\n") == 2 and "step 1/" in log and "Resuming from checkpoint" in log
+    assert ("DUE TO PREEMPTION" in log or "JOB REQUEUE" not in log) == (partition == "main")
+
+
+@pytest.mark.parametrize("victim", ["head", "other"])
+def test_a_killed_node_is_survived(private_slurm, victim):
+    lab = private_slurm()
+    job = lab.submit(f"guarded-run --resumable -- {UNTIL_ENOUGH}", "--nodes=2")
+    job.wait_for_log("Saved checkpoint")
+    let_it_finish(job)
+    lost = "n1" if (job.show()["BatchHost"] == "n1") == (victim == "head") else "n2"
+    first_guard = job.summary()["guard"]["pid"]
+    lab.kill_node(lost)
+    job.wait_for(lambda: job.restarts)
+    assert (job.wait(), job.restarts, job.summary()["outcome"]) == ("COMPLETED", 1, "succeeded")
+    assert causes(job) == ["node-failure", "none"]
+    assert lab.run("guarded-run", "nodes", "--exclude").stdout == f"{lost}\n"
+    # On a node whose slurmd is dead, nothing else would stop the first run from writing checkpoints.
+    job.wait_for(lambda: not Path(f"/proc/{first_guard}/fd/1").exists())
+    assert "step 1/" in job.log()
+
+
+def stays_cancelled(job, restarts=0):
+    assert (job.wait(), job.restarts) == ("CANCELLED", restarts)
+    assert job.lab.run("squeue", "--noheader", "--jobs", job.id).stdout == ""
+
+
+@pytest.mark.parametrize(
+    "spelling", ["guarded-run {} -- {}", "guarded-run {} -- srun {}", "srun guarded-run {} -- {}"]
+)
+def test_a_cancel_during_training_wins(slurm, spelling):
+    job = slurm.submit(spelling.format("--resumable", LONG))
+    job.wait_for_log("Saved checkpoint")
+    job.cancel()
+    stays_cancelled(job)
+    assert (job.summary()["outcome"], causes(job)) == ("cancelled", ["cancelled"])
+
+
+def test_a_cancel_during_a_restart_wins(slurm):
+    failure = "echo step 1/9; echo step 2/9; echo OSError: [Errno 116] Stale file handle; exit 1"
+    job = slurm.submit(f"guarded-run -- sh -c '{failure}'")
+    job.wait_for_log("restarting in 10s")
+    job.cancel()
+    stays_cancelled(job)
+    assert (job.summary()["outcome"], causes(job)) == ("cancelled", ["storage-io"] * 2)
+
+
+@pytest.mark.parametrize(("moment", "restarts"), [("requeue", 0), ("update", 1)])
+def test_a_cancel_during_a_requeue_wins(slurm, moment, restarts):
+    slurm.before_scontrol(moment, "scancel $SLURM_JOB_ID")
+    job = slurm.submit(f"guarded-run -- {QUICK} --fault ecc@12")
+    stays_cancelled(job, restarts)
+    assert (job.summary()["outcome"], causes(job)) == ("cancelled", ["gpu-hardware"])
+
+
+def test_a_cancel_wins_over_a_frameworks_plain_requeue(slurm):
+    revives = "trap 'sleep 1; scontrol requeue $SLURM_JOB_ID; exit' TERM; echo ready; sleep 600 & wait"
+    (slurm.work / "revives.sh").write_text(revives.replace("trap '", 'trap \'trap "" TERM; '))
+    job = slurm.submit("guarded-run -- bash revives.sh")
+    job.wait_for_log("ready")
+    job.cancel()
+    job.wait_for(lambda: job.restarts)
+    stays_cancelled(job, restarts=1)
+
+
+def test_lightnings_own_requeue_is_not_repeated(slurm):
+    train = f"python {ROOT}/integration/jobs/lightning_job.py --epochs 6"
+    pace = '--step-seconds $([ -n "$SLURM_RESTART_COUNT" ] && echo 0 || echo 1)'
+    job = slurm.submit(
+        f"srun guarded-run --resumable --checkpoint-signal USR1 -- {train} {pace}", "--ntasks=1"
+    )
+    job.wait_for(lambda: job.run_dir.exists() and "Epoch 1" in job.log())
+    (job.run_dir / "requeue.request").touch()
+    assert (job.wait(), job.restarts, causes(job)) == ("COMPLETED", 1, ["preempted", "none"])
+    assert "Handling auto-requeue signal" in job.log() and "hpc_ckpt_1.ckpt" in job.log()
+
+
+@pytest.mark.parametrize("failing", [0, 2])  # the last task has the id of the whole array
+def test_one_array_tasks_requeue_leaves_the_others_alone(slurm, failing):
+    script = f"""
+        if [ $SLURM_ARRAY_TASK_ID = {failing} ]; then
+            until [ -e started-1 ]; do sleep 0.2; done
+            guarded-run -- {QUICK} --fault ecc@12 && touch done
+        else
+            touch started-$SLURM_ARRAY_TASK_ID
+            guarded-run -- sh -c 'until [ -e done ]; do sleep 0.5; done'
+        fi"""
+    array = slurm.submit(script, "--array=0-2", "--output=%a.out")
+    tasks = [slurm.job(f"{array.id}_{index}") for index in range(3)]
+    tasks[0].wait_for(lambda: (slurm.work / "done").exists())
+    assert [task.wait() for task in tasks] == ["COMPLETED"] * 3
+    assert [task.restarts for task in tasks] == [int(index == failing) for index in range(3)]
+    assert ["ExcNodeList" in task.show() for task in tasks] == [index == failing for index in range(3)]
+    assert [task.summary()["outcome"] for task in tasks] == ["succeeded"] * 3
+
+
+def test_no_requeue_is_obeyed(slurm):
+    job = slurm.submit(f"guarded-run -- {QUICK} --fault ecc@12", "--no-requeue")
+    assert (job.wait(), job.restarts, job.show()["Requeue"]) == ("FAILED", 0, "0")
+    assert "requeueing is off" in job.summary()["attempts"][-1]["reason"]
+
+
+def test_in_salloc_it_restarts_but_keeps_the_allocation(slurm):
+    script = (
+        f"guarded-run -- srun {QUICK} --fault exception@7 --fault ecc@18; echo exit $?; srun echo still mine"
+    )
+    done = slurm.run("salloc", "--nodes=1", "bash", "-c", script)
+    assert done.stdout.endswith("exit 1\nstill mine\n")
+    (summary,) = (json.loads(path.read_text()) for path in slurm.work.glob("guarded-runs/*/summary.json"))
+    assert [attempt["cause"] for attempt in summary["attempts"]] == ["user-error", "gpu-hardware"]
+    assert "interactive" in summary["attempts"][-1]["reason"]
+
+
+def test_each_guarded_command_of_a_script_keeps_its_own_history(slurm):
+    script = f"guarded-run -- echo prepared\nguarded-run -- {QUICK} --fault ecc@12 > train.log\nguarded-run -- echo scored"
+    job = slurm.submit(script)
+    assert (job.wait(), job.restarts) == ("COMPLETED", 1)
+    assert re.findall(r"(?m)^(?:prepared|scored)$", job.log()) == ["prepared", "prepared", "scored"]
+    summaries = [json.loads(path.read_text()) for path in slurm.work.glob("guarded-runs/*/summary.json")]
+    (training,) = (summary for summary in summaries if summary["attempts"][0]["command"][0] == "python")
+    assert [attempt["cause"] for attempt in training["attempts"]] == ["gpu-hardware", "none"]
+    assert {summary["outcome"] for summary in summaries} == {"succeeded"}
+    steps = re.findall(r"(?m)^step (\d+)", (slurm.work / "train.log").read_text())
+    assert list(map(int, steps)) == [*range(1, 12), *range(11, 31)]
+
+
+def test_without_scontrol_the_job_script_requeues_on_75(slurm):
+    script = (ROOT / "config/slurm-container.sbatch").read_text()
+    launch = re.search(r"(?m)^apptainer .*$", script)[0]
+    bare = f"PATH={Path(sys.executable).parent}"  # as in a container
+    stand_in = f"env {bare} guarded-run --resumable --walltime 12s -- {QUICK} --steps 20 --step-time 0.5"
+    job = slurm.submit(
+        script.replace(launch, stand_in), "--gpus-per-node=0", "--mem=100", "--cpus-per-task=1"
+    )
+    assert job.wait() == "COMPLETED"
+    assert job.restarts >= 1
+    assert causes(job) == ["walltime"] * job.restarts + ["none"]
+
+
+def test_a_healthy_job_hardly_troubles_the_controller(slurm):
+    slurm.before_scontrol("*", 'echo "$*" >> calls')
+    job = slurm.submit(f"guarded-run -- {QUICK} --steps 20 --step-time 0.5", "--time=10")
+    assert job.wait() == "COMPLETED"
+    assert (slurm.work / "calls").read_text().splitlines() == [f"show job {job.id}", "show partition main"]
