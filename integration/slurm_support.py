@@ -98,7 +98,7 @@ class Lab:
         os.kill(int((self.folder / "run" / f"{name}.id").read_text().split()[0]), signal.SIGKILL)
 
     def before_scontrol(self, request, shell):
-        """Runs `shell` just before each such request ("requeue", "*") that a job makes of the real scontrol."""
+        """Runs `shell` before each such request ("requeue", "*") that a job makes of the real scontrol."""
         wrapper = self.work / "bin" / "scontrol"
         wrapper.parent.mkdir()
         hook = f'[ -z "$SLURM_JOB_ID" ] || case $1 in {request}) {shell};; esac'

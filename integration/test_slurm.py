@@ -1,4 +1,4 @@
-"""The real guard in jobs on the real Slurm lab. Only the first test needs gloo; the rest skip importing torch."""
+"""The real guard in jobs on the real Slurm lab. Most of them are spared importing torch."""
 
 import json
 import re
@@ -260,7 +260,10 @@ def test_in_salloc_it_restarts_but_keeps_the_allocation(slurm):
 
 
 def test_each_guarded_command_of_a_script_keeps_its_own_history(slurm):
-    script = f"guarded-run -- echo prepared\nguarded-run -- {QUICK} --fault ecc@12 > train.log\nguarded-run -- echo scored"
+    script = f"""
+        guarded-run -- echo prepared
+        guarded-run -- {QUICK} --fault ecc@12 > train.log
+        guarded-run -- echo scored"""
     job = slurm.submit(script)
     assert (job.wait(), job.restarts) == ("COMPLETED", 1)
     assert re.findall(r"(?m)^(?:prepared|scored)$", job.log()) == ["prepared", "prepared", "scored"]

@@ -68,7 +68,7 @@ class GuardedFunction(Checkpointable, Generic[Result]):
             # Not submitit's USR2: Slurm sends that too, at a time of its own.
             number = task.settings.checkpoint_signal or signal.SIGRTMIN
             task.overrides |= {"checkpoint_signal": number.name, "resumable": True}
-            state = task.run_dir / f"function-{task.job.job_id}.pickle"
+            state = task.job.paths.folder / f"{task.job.job_id}_checkpoint.pkl"
             saving = function.Saving(state, number, is_saver=task.job.global_rank == 0)
 
         # A file without a name leaves no arguments behind, however this process ends.

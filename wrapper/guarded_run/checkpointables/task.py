@@ -17,7 +17,11 @@ from submitit import JobEnvironment
 from submitit.local.local import LOCAL_REQUEUE_RETURN_CODE
 
 from guarded_run.api import GuardProcess, Word, run
+from guarded_run.cluster.roles import role
+from guarded_run.commands.outputs import describe
 from guarded_run.errors import EXIT_RUN_AGAIN
+from guarded_run.locations import RUNS_FOLDER
+from guarded_run.probing.machine import FILES
 from guarded_run.records.folder import RunFolder
 from guarded_run.records.markdown import failure_line
 from guarded_run.schedulers.detect import detect
@@ -82,14 +86,10 @@ class Task:
         self._signals: list[int] = []
         with chdir(options.cwd or "."):
             self.settings = load_settings(options.settings, options.config, self.environ)
-            self.run_dir = folder_path(self._own_run_dir(), self._scheduler)
         self.overrides: dict[str, object] = {}
 
     def supervise(self, command: Sequence[str]) -> Summary:
-        if self.job:
-            summary = self._supervise_in(self.job, command)
-        else:
-            summary = run(command, **self._arguments())
+        summary = self._supervise_in(self.job, command) if self.job else run(command, **self._arguments())
         if summary.outcome != "succeeded":
             raise GuardedJobError(summary)
         return summary
@@ -100,18 +100,21 @@ class Task:
             options.settings | self.overrides
         )
 
-    def _own_run_dir(self) -> str | None:
-        """All jobs of a `map_array` are given the same folder."""
+    def _run_dir(self, job: JobEnvironment) -> str:
+        """All jobs of a `map_array` are given the same setting."""
         wanted = self.settings.run_dir
-        if not (wanted and self.job):
-            return wanted
-        if "%j" not in wanted and self.job.array_job_id:
+        if not wanted:
+            return os.path.join(RUNS_FOLDER, self._scheduler.run_id() or f"submitit-{job.job_id}")
+        if "%j" not in wanted and job.array_job_id:
             wanted = os.path.join(wanted, "%j")
-        return wanted.replace("%j", self.job.job_id)
+        return wanted.replace("%j", job.job_id)
 
     def _supervise_in(self, job: JobEnvironment, command: Sequence[str]) -> Summary:
-        folder = RunFolder(self.run_dir)
-        self.overrides |= {"run_dir": self.run_dir, **self._time_settings(job)}
+        run_dir = self._run_dir(job)
+        self.overrides |= {"run_dir": run_dir, **self._time_settings(job)}
+        with chdir(self._options.cwd or "."):
+            part = role(self.environ, describe(command, self.environ, FILES))
+            folder = RunFolder(folder_path(run_dir, self._scheduler, part, command))
         if job.global_rank == 0:
             folder.requeue_request.unlink(missing_ok=True)
         warning = signal.Signals[f"SIG{job.USR_SIG}"]
