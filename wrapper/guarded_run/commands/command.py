@@ -53,6 +53,8 @@ class Job(Struct, frozen=True):
     program: Call
     context: Context  # the program's
     is_python: bool = False
+    # The command in the script that the guard is, or would be, put in front of.
+    guarded: tuple[tuple[Word, ...], Context] | None = None
 
     @property
     def launchers(self) -> tuple[Call, ...]:
@@ -117,7 +119,9 @@ class Reading:
         self.used |= script.used
         self.understood &= script.understood
         for simple in script.commands:
-            self.add(simple.words, replace(outer, words=outer.words + simple.words, context=simple.context))
+            guarded = outer.guarded or (simple.words, simple.context)
+            words = outer.words + simple.words
+            self.add(simple.words, replace(outer, words=words, context=simple.context, guarded=guarded))
         if not script.commands and outer.wrappers:
             self.jobs.append(outer)
 
@@ -202,7 +206,8 @@ class Reading:
 
 def read_command(argv: Sequence[str], environ: Mapping[str, str], files: Files = NO_FILES) -> Reading:
     reading, words = Reading(files), words_of(argv)
-    reading.add(words, Job(words, (), Call("", ()), Context(dict(environ))))
+    context = Context(dict(environ))
+    reading.add(words, Job(words, (), Call("", ()), context, guarded=(words, context)))
     return reading
 
 
@@ -262,4 +267,7 @@ def _enter(job: Job, call: Call, rest: Sequence[Word]) -> tuple[Job, Sequence[Wo
     context = replace(job.context, variables=variables, assigned=assigned, cwd=cwd)
     starts_python = call.name in tools.SPAWNERS and not call.find("no-python")
     is_python = starts_python or (call.name == "uv" and bool(call.find("module")))
-    return replace(job, wrappers=(*job.wrappers, call), context=context, is_python=is_python), rest
+    guarded = (tuple(rest), context) if call.name == "guarded-run" else job.guarded
+    return replace(
+        job, wrappers=(*job.wrappers, call), context=context, is_python=is_python, guarded=guarded
+    ), rest

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -42,12 +42,14 @@ class Relauncher:
         history: LaunchHistory,
         run_dir: Path,
         guards: int = 1,
+        environ: Mapping[str, str] = os.environ,
     ) -> None:
         self.history = history
         self._command = tuple(command)
         self._settings = settings
         self._run_dir = run_dir.absolute()
         self._guards = guards
+        self._environ = environ
         self._attempts: Sequence[Attempt] = ()
         self._rules: tuple[Rule, ...] = ()
         self._original = self._draft(())
@@ -159,7 +161,7 @@ class Relauncher:
         return load_profiles(self._settings.profiles)
 
     def _draft(self, changes: Sequence[Change], edits: Sequence[Edit] = ()) -> Draft:
-        draft = Draft(self._command, os.environ, machine.FILES, str(self._run_dir / "corrected"))
+        draft = Draft(self._command, self._environ, machine.FILES, str(self._run_dir / "corrected"))
         for change in changes:
             if not change.correction.taken_back:
                 draft.apply(change.edits)

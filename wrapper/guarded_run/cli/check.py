@@ -1,0 +1,126 @@
+"""guarded-run check [--json] (SCRIPT | -- COMMAND...)"""
+
+import argparse
+import os
+import stat
+import sys
+from functools import cache
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from guarded_run.cli.options import add_settings, settings_from
+from guarded_run.cli.terminal import painter
+from guarded_run.commands.checks.everything import check
+from guarded_run.commands.checks.findings import Finding
+from guarded_run.commands.checks.job_files import Request, read_job_file
+from guarded_run.commands.command import Reading, read_command
+from guarded_run.errors import UsageError
+from guarded_run.probing.gpus import inventory
+from guarded_run.probing.machine import FILES
+from guarded_run.records.redaction import Redactor, inert
+from guarded_run.supervisor.outlook import outlook
+from guarded_run.supervisor.preflight import this_machine
+
+EXAMPLES = """\
+  guarded-run check train.sbatch
+  guarded-run check --json -- torchrun --nproc-per-node 8 train.py
+
+Nothing is run. The exit code is 1 if there is an error, and 0 if there are only warnings."""
+
+_LARGEST_SCRIPT = 1 << 20
+_LONGEST_MESSAGE = 400
+_MOST_FINDINGS = 100
+_STYLES = {"error": "red", "warning": "yellow"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "guarded-run check [OPTIONS] (SCRIPT | -- COMMAND...)"
+    parser.add_argument("--json", action="store_true", help="print the findings as JSON")
+    add_settings(parser, "resumable", "walltime")
+    parser.add_argument(
+        "target",
+        nargs=argparse.REMAINDER,
+        metavar="SCRIPT",
+        help="a shell script or an HTCondor submit file; - is standard input",
+    )
+    parser.set_defaults(reparse=parser.parse_args)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    target = arguments.target
+    is_command = target[:1] == ["--"]
+    if not is_command and target[1:]:
+        arguments = arguments.reparse(target[1:], arguments)  # options may follow the script
+    if not target[is_command:] or (not is_command and target[1:] and arguments.target):
+        raise UsageError(
+            "give one job script, or a command after --, as in 'guarded-run check -- COMMAND...'"
+        )
+    settings = settings_from(arguments)
+
+    if is_command:
+        request, reading, findings = Request(), read_command(target[1:], os.environ, FILES), list[Finding]()
+    else:
+        request, reading, findings = read_job_file(_read_script(target[0]), target[0], os.environ, FILES)
+    machine = replace(
+        this_machine(_count_gpus),
+        runs_here=is_command,
+        submitted=request.scheduler is not None,
+        requested_gpus=request.gpus,
+    )
+    detected, more = outlook(reading, request, settings)
+    findings = sorted([*findings, *check(reading, machine), *more], key=lambda finding: finding.severity)
+    report = _redactor(reading).data({"findings": findings[:_MOST_FINDINGS], "detected": detected})
+    for finding in report["findings"]:
+        finding["message"] = _one_line(finding["message"])
+    print(msgspec.json.encode(report).decode() if arguments.json else _as_text(report))
+    return int(any(finding.severity == "error" for finding in findings))
+
+
+@cache
+def _count_gpus() -> int | None:
+    found = inventory()
+    return found.count if found else None
+
+
+def _read_script(path: str) -> str:
+    try:
+        if path != "-" and stat.S_ISDIR(os.stat(path).st_mode):
+            raise UsageError(f"{path} is a folder; give a job script, or a command after --")
+        with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as file:
+            data = file.read(_LARGEST_SCRIPT + 1)
+    except OSError as error:
+        raise UsageError(f"{path}: {error.strerror}; give a job script, or a command after --") from None
+    if len(data) > _LARGEST_SCRIPT:
+        raise UsageError(f"{path} is larger than {_LARGEST_SCRIPT >> 20} MiB, the most that check reads")
+    if b"\0" in data:
+        raise UsageError(f"{path} holds NUL bytes, so it is binary or UTF-16; save the script as UTF-8")
+    if path.endswith(".py") or (b"python" in data.partition(b"\n")[0][:200] and data.startswith(b"#!")):
+        raise UsageError(f"{path} is Python, not a shell script; try 'guarded-run check -- python {path}'")
+    return data.decode(errors="replace")
+
+
+def _redactor(reading: Reading) -> Redactor:
+    """It must know the script's own secrets, too."""
+    jobs = reading.jobs[:_MOST_FINDINGS]
+    variables = {name: value for job in jobs for name, value in job.context.variables.items()}
+    return Redactor([word.text for job in jobs for word in job.words], {**os.environ, **variables})
+
+
+def _one_line(text: str) -> str:
+    line = " ".join(inert(text).split())
+    return line if len(line) <= _LONGEST_MESSAGE else f"{line[:_LONGEST_MESSAGE]}..."
+
+
+def _as_text(report: dict[str, Any]) -> str:
+    paint, lines = painter(), []
+    for finding in report["findings"]:
+        place = _one_line(f"{finding['file']}:{finding['line']}:") + " " if finding["file"] else ""
+        lines.append(
+            f"{place}{paint(finding['severity'], _STYLES[finding['severity']])}: {finding['message']}"
+        )
+    lines += [""] if lines else [paint("No mistakes found.", "green"), ""]
+    for name, value in report["detected"].items():
+        lines.append(paint(f"{name.replace('_', ' '):<14}", "dim") + _one_line(value))
+    return "\n".join(lines)
