@@ -4,8 +4,9 @@ import argparse
 import os
 import stat
 import sys
+from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from typing import NamedTuple, TextIO
 
 import msgspec
 from msgspec.structs import replace
@@ -20,7 +21,8 @@ from guarded_run.errors import UsageError
 from guarded_run.probing.gpus import inventory
 from guarded_run.probing.machine import FILES
 from guarded_run.records.redaction import Redactor, inert
-from guarded_run.supervisor.outlook import outlook
+from guarded_run.settings import Settings
+from guarded_run.supervisor.outlook import Outlook
 from guarded_run.supervisor.preflight import this_machine
 
 EXAMPLES = """\
@@ -33,6 +35,12 @@ _LARGEST_SCRIPT = 1 << 20
 _LONGEST_MESSAGE = 400
 _MOST_FINDINGS = 100
 _STYLES = {"error": "red", "warning": "yellow"}
+
+
+class Report(NamedTuple):
+    findings: list[Finding]  # redacted, with the errors first
+    outlook: Outlook
+    redactor: Redactor
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -59,23 +67,57 @@ def run(arguments: argparse.Namespace) -> int:
         )
     settings = settings_from(arguments)
 
-    if is_command:
-        request, reading, findings = Request(), read_command(target[1:], os.environ, FILES), list[Finding]()
+    report = check_command(target[1:], settings) if is_command else check_script(target[0], settings)
+    detected = report.redactor.data(report.outlook.detected())
+    if arguments.json:
+        print(msgspec.json.encode({"findings": report.findings, "detected": detected}).decode())
     else:
-        request, reading, findings = read_job_file(_read_script(target[0]), target[0], os.environ, FILES)
+        paint = painter()
+        print_findings(report.findings, sys.stdout)
+        print("" if report.findings else paint("No mistakes found.\n", "green"))
+        for name, value in detected.items():
+            print(paint(f"{name.replace('_', ' '):<14}", "dim") + _one_line(value))
+    return int(any(finding.severity == "error" for finding in report.findings))
+
+
+def check_script(path: str, settings: Settings) -> Report:
+    request, reading, findings = read_job_file(_read_script(path), path, os.environ, FILES)
+    return _report(reading, request, settings, findings, runs_here=False)
+
+
+def check_command(argv: Sequence[str], settings: Settings, *, submitted: bool = False) -> Report:
+    """`submitted`: it will run on a scheduler's node, so this machine's GPUs, ports and disk do not count."""
+    request = Request(scheduler="any" if submitted else None)
+    return _report(read_command(argv, os.environ, FILES), request, settings, [], runs_here=not submitted)
+
+
+def print_findings(findings: Sequence[Finding], stream: TextIO) -> None:
+    paint = painter(stream)
+    for finding in findings:
+        print(
+            finding.where + paint(finding.severity, _STYLES[finding.severity]) + f": {finding.message}",
+            file=stream,
+        )
+
+
+def _report(
+    reading: Reading, request: Request, settings: Settings, findings: list[Finding], *, runs_here: bool
+) -> Report:
+    submitted = request.scheduler is not None
     machine = replace(
-        this_machine(_count_gpus),
-        runs_here=is_command,
-        submitted=request.scheduler is not None,
-        requested_gpus=request.gpus,
+        this_machine(_count_gpus), runs_here=runs_here, submitted=submitted, requested_gpus=request.gpus
     )
-    detected, more = outlook(reading, request, settings)
-    findings = sorted([*findings, *check(reading, machine), *more], key=lambda finding: finding.severity)
-    report = _redactor(reading).data({"findings": findings[:_MOST_FINDINGS], "detected": detected})
-    for finding in report["findings"]:
-        finding["message"] = _one_line(finding["message"])
-    print(msgspec.json.encode(report).decode() if arguments.json else _as_text(report))
-    return int(any(finding.severity == "error" for finding in findings))
+    outlook, redactor = Outlook(reading, request, settings), _redactor(reading)
+    found = sorted([*findings, *check(reading, machine), *outlook.findings()], key=lambda one: one.severity)
+    safe = [
+        replace(
+            one,
+            message=_one_line(redactor.data(one.message)),
+            file=one.file and _one_line(redactor.data(one.file)),
+        )
+        for one in found[:_MOST_FINDINGS]
+    ]
+    return Report(safe, outlook, redactor)
 
 
 @cache
@@ -111,16 +153,3 @@ def _redactor(reading: Reading) -> Redactor:
 def _one_line(text: str) -> str:
     line = " ".join(inert(text).split())
     return line if len(line) <= _LONGEST_MESSAGE else f"{line[:_LONGEST_MESSAGE]}..."
-
-
-def _as_text(report: dict[str, Any]) -> str:
-    paint, lines = painter(), []
-    for finding in report["findings"]:
-        place = _one_line(f"{finding['file']}:{finding['line']}:") + " " if finding["file"] else ""
-        lines.append(
-            f"{place}{paint(finding['severity'], _STYLES[finding['severity']])}: {finding['message']}"
-        )
-    lines += [""] if lines else [paint("No mistakes found.", "green"), ""]
-    for name, value in report["detected"].items():
-        lines.append(paint(f"{name.replace('_', ' '):<14}", "dim") + _one_line(value))
-    return "\n".join(lines)

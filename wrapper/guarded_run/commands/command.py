@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
+from itertools import takewhile
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -32,6 +33,7 @@ _ONLY_MPICH = (
 )
 _ONLY_OPEN_MPI = ("x", "mca", "npernode", "N", "H", "oversubscribe", "allow-run-as-root", "output-filename")
 _HOUSEKEEPING = ("hostname", "mkdir", "cp", "rm", "rsync", "tar", "nvidia-smi", "echo", "true", "ls", "sleep")
+_TRAINERS = ("litgpt", "trl", "tune", "llamafactory-cli", "axolotl")
 
 
 class Files(Struct, frozen=True):
@@ -84,9 +86,9 @@ class Job(Struct, frozen=True):
         name = os.path.basename(self.program.name)
         if name in _HOUSEKEEPING or self.program.name in ("pip", "-c", "ray"):
             return 0
-        if self.launchers:
-            return 2
-        return int(self.is_python or name in ("litgpt", "trl", "tune", "llamafactory-cli", "axolotl"))
+        direct = {call.name for call in takewhile(lambda call: call.name != "shell", reversed(self.wrappers))}
+        is_launched, is_spawned = bool(direct & {*tools.LAUNCHERS}), bool(direct & {*tools.SPAWNERS})
+        return 2 * is_launched + is_spawned + (self.is_python or name in _TRAINERS)
 
 
 class Reading:

@@ -35,7 +35,7 @@ def describe(argv: Sequence[str], environ: Mapping[str, str], files: Files = NO_
     reading = read_command(argv, environ, files)
     job = reading.main
     if job is None:
-        seen = (call.name for job in reading.jobs if job.weight for call in job.launchers)
+        seen = (call.name for job in reading.jobs for call in job.launchers)
         return Described(Layout(), tuple(dict.fromkeys(seen)))
     ranks, own, launcher = job_ranks(job, files), declared(job), job.launcher
     variables = job.context.variables

@@ -25,33 +25,38 @@ from guarded_run.supervisor.relaunch import Relauncher
 _PROBE_SECONDS = 10
 
 
-def outlook(reading: Reading, request: Request, settings: Settings) -> tuple[dict[str, str], list[Finding]]:
-    job = reading.main
-    relauncher = _relauncher(job, settings)
-    saved = relauncher.saved_work()
-    guard = job.wrapper("guarded-run") if job else None
-    why_not = relauncher.why_not_resumable() if job else "no one command in it is the training job"
-    if settings.resumable or (guard and guard.find("resumable")):
-        resumes = "yes, by --resumable"
-    elif why_not is None and saved:
-        resuming = saved.resuming
-        resumes = "yes, by itself" if resuming.by_itself else f"yes, the guard adds {resuming.option}"
-    else:
-        resumes = f"not known to resume: {why_not}. If it does, add --resumable"
-    scheduler, deadline = _scheduler(request, settings)
-    detected = {
-        "launcher": _launcher(job) if job else "none, or several",
-        "framework": saved.trainer.profile.name if saved else "generic",
-        "scheduler": scheduler,
-        "deadline": deadline,
-        "stack_access": _stack_access(),
-        "resumes": shown(resumes),
-    }
-    findings = check_earlier_checkpoints(saved)
-    if not reading.understood:
+class Outlook:
+    def __init__(self, reading: Reading, request: Request, settings: Settings) -> None:
+        self._reading, self._request, self._settings = reading, request, settings
+        self._job = reading.main
+        self._relauncher = _relauncher(self._job, settings)
+        self._saved = self._relauncher.saved_work()
+
+    def findings(self) -> list[Finding]:
         message = "part of the script could not be read, so mistakes there may be missed; try bash -n on it"
-        findings.append(Finding("warning", message, "not-understood"))
-    return detected, findings
+        unread = [] if self._reading.understood else [Finding("warning", message, "not-understood")]
+        return check_earlier_checkpoints(self._saved) + unread
+
+    def detected(self) -> dict[str, str]:
+        scheduler, deadline = _scheduler(self._request, self._settings)
+        return {
+            "launcher": _launcher(self._job) if self._job else "none, or several",
+            "framework": self._saved.trainer.profile.name if self._saved else "generic",
+            "scheduler": scheduler,
+            "deadline": shown(deadline),
+            "stack_access": _stack_access(),
+            "resumes": shown(self._resumes()),
+        }
+
+    def _resumes(self) -> str:
+        guard = self._job.wrapper("guarded-run") if self._job else None
+        if self._settings.resumable or (guard and guard.find("resumable")):
+            return "yes, by --resumable"
+        why_not = self._relauncher.why_not_resumable() if self._job else "no one command is the training job"
+        if why_not or self._saved is None:
+            return f"not known to resume: {why_not}. If it does, add --resumable"
+        resuming = self._saved.resuming
+        return "yes, by itself" if resuming.by_itself else f"yes, the guard adds {resuming.option}"
 
 
 def _relauncher(job: Job | None, settings: Settings) -> Relauncher:

@@ -36,4 +36,4 @@ def check_earlier_checkpoints(saved: SavedWork | None) -> list[Finding]:
 def launch_warnings(reading: Reading, saved: SavedWork | None) -> list[str]:
     """Without asking the GPU driver, which can take seconds."""
     findings = check(reading, this_machine()) + check_earlier_checkpoints(saved)
-    return [f"{one.file}:{one.line}: {one.message}" if one.file else one.message for one in findings]
+    return [one.where + one.message for one in findings]

@@ -101,6 +101,8 @@ class Relauncher:
             return "the guard cannot tell where its checkpoints go"
         if not resuming.by_itself and place:
             return f"it needs {resuming.option} in {place}, which the guard does not edit"
+        if not resuming.by_itself and saved.own_run_folders() is None:
+            return f"another job also saves in {saved.output}, so its own checkpoints cannot be told"
         picks_itself = place or not resuming.names_checkpoint
         if picks_itself and self.history.began_at and (wrong := saved.wrong_pick()):
             return f"it would load {wrong.name} in {saved.output}, which is incomplete or another run's"

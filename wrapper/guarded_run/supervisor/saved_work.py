@@ -33,7 +33,7 @@ class SavedWork:
     def newest(self) -> Checkpoint | None:
         """The newest whole one that this run wrote."""
         own = (one for one in self.candidates() if self._earlier.get(one.name) != one.saved_at)
-        others = tuple(f"{name}/" for name in self._folders_of_other_runs())
+        others = tuple(f"{name}/" for name in set(self._run_folders()) - set(self.own_run_folders() or ()))
         return next((one for one in own if not one.name.startswith(others) and self.is_whole(one)), None)
 
     def earlier(self) -> Checkpoint | None:
@@ -63,12 +63,11 @@ class SavedWork:
         pattern = self.trainer.profile.run_folders
         return glob.glob(pattern, root_dir=self.folder) if pattern and self.folder else []
 
-    def _folders_of_other_runs(self) -> list[str]:
-        """Lightning makes a version_N for each start. With more than one an attempt, some are not ours."""
+    def own_run_folders(self) -> list[str] | None:
+        """Lightning makes a version_N at each start. None if there are more than this run can have made."""
         folders = self._run_folders()
-        new = [name for name in folders if name not in self._earlier]
         job_ids = tuple(f"_{attempt.job_id}" for attempt in self._attempts if attempt.job_id)
-        if own := [name for name in folders if name.endswith(job_ids)]:
-            return [name for name in folders if name not in own]
-        versions = {os.path.basename(name) for name in new}
-        return folders if len(versions) > max(len(self._attempts), 1) else [*set(folders) - set(new)]
+        if named := [name for name in folders if name.endswith(job_ids)]:
+            return named
+        new = [name for name in folders if name not in self._earlier]
+        return new if len({os.path.basename(name) for name in new}) <= max(len(self._attempts), 1) else None

@@ -18,6 +18,10 @@ class Finding(Struct, frozen=True):
     file: str | None = None
     line: int | None = None
 
+    @property
+    def where(self) -> str:
+        return f"{self.file}:{self.line}: " if self.file else ""
+
 
 class Machine(Struct, frozen=True, kw_only=True):
     files: Files = NO_FILES

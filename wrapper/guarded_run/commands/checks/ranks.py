@@ -110,6 +110,8 @@ def _against_program(
             f"{name} starts {ranks.per_node} ranks on a node, but the program has {own.written}; use {fix}"
         )
         yield finding(severity, "layout", message, word)
+    elif launcher.name in ("openmpi", "mpich") and not launcher.find("np", "host", "hostfile"):
+        return  # the allocation will decide how many nodes there are
     elif own.nodes and ranks.total not in (None, own.per_node * own.nodes):
         message = f"{name} starts {ranks.total} ranks in all, but the program has {own.written}; use {fix}"
         yield finding(severity, "layout", message, word)

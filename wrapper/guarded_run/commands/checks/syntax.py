@@ -15,10 +15,11 @@ def check_lost_arguments(job: Job, severity: Severity) -> Iterator[Finding]:
         return
     first, *arguments = job.program.words
     if job.program.name == "tee":
+        files = [word for word in arguments if not word.text.startswith("-")]
         for word in arguments:
-            if is_override(word.text) or (
-                word.text.startswith("-") and not re.fullmatch(_TEE_OPTIONS, word.text)
-            ):
+            is_option = word.text.startswith("-") and not re.fullmatch(_TEE_OPTIONS, word.text)
+            is_log = word in files[:1] or word.text.endswith((".log", ".txt", ".out"))
+            if is_option or (is_override(word.text) and not is_log):
                 message = (
                     f"the pipe swallows an argument: {word.text} comes after | tee, so tee gets it and the "
                     "program does not; move the pipe to the end of the command"
