@@ -11,6 +11,8 @@ from msgspec.structs import replace
 from guarded_run.causes import Cause
 from guarded_run.judging.verdicts import Verdict
 from guarded_run.records.liveness import this_guard
+from guarded_run.views.runs import list_runs
+from guarded_run.views.status import overview
 from tests.views.made_runs import attempt, large_run, write_run
 
 
@@ -31,8 +33,9 @@ def test_a_failure_says_why_and_what_to_do(runs, show):
 
 def test_the_eta_is_set_against_the_walltime(runs, show):
     live(runs / "slow", deadline=time.time() + 600)
-    assert show("status").out.splitlines()[1].split()[:5] == [
+    assert show("status").out.splitlines()[1].split()[:6] == [
         "slow",
+        "train.py",
         "running",
         "100/1,000",
         "2s/step",
@@ -51,8 +54,25 @@ def test_a_counter_that_starts_over_gives_no_eta(runs, show):
 def test_a_stuck_job_shows_the_verdict_and_the_time_left(runs, show):
     verdict = Verdict(state="deadlocked", reason="all wait in a collective", seconds_left=7200)
     live(runs / "a", verdict=verdict)
-    assert show("status").out.splitlines()[1].split()[1] == "stuck"
+    assert show("status").out.splitlines()[1].split()[2] == "stuck"
     assert "deadlocked: all wait in a collective (limit in " in show("status", "a").out
+
+
+@pytest.mark.parametrize(
+    ("state", "label"), [("working", "running"), ("idle", "paused"), ("unseen", "paused")]
+)
+def test_only_a_job_that_works_has_an_eta(runs, show, state, label):
+    live(runs / "a", verdict=Verdict(state=state))
+    data = json.loads(show("status", "a", "--json").out)
+    assert (data["label"], data["eta_seconds"] is not None) == (label, label == "running")
+
+
+def test_the_list_fits_a_narrow_terminal(runs):
+    live(runs / "20270102-160630-526e", deadline=time.time() + 600)
+    large_run(runs / "20270102-160630-eb48", ranks=12)
+    lines = list(overview(*list_runs(None, time.time()), lambda text, style: text, 80))
+    assert max(map(len, lines)) <= 80
+    assert "gpu-hardwar" in lines[2]
 
 
 @pytest.mark.parametrize(("age", "state"), [(100, "running"), (200, "lost"), (-500, "running")])
@@ -104,7 +124,7 @@ def test_a_damaged_summary_is_named_and_hides_no_other_run(runs, show, content):
     live(runs / "good")
     (live(runs / "bad") / "summary.json").write_bytes(content)
     listing = show("status").out
-    assert "good  running" in listing
+    assert "good  train.py  running" in listing
     assert "Passed over: guarded-runs/bad/summary.json is damaged" in listing
     for subcommand in "status", "report", "stacks":
         assert "is damaged" in show(subcommand, "bad", code=125).err
@@ -120,7 +140,7 @@ def test_nothing_to_show(tmp_path, show):
 
 def test_odd_folder_names(runs, show):
     live(runs / "a").rename(runs / os.fsdecode(b"\xff \x1b[2Jb"))
-    assert show("status").out.splitlines()[1].startswith("? b  running")
+    assert show("status").out.splitlines()[1].startswith("? b  train.py  running")
 
 
 def test_watching_ends_with_the_run(runs, show, monkeypatch):

@@ -59,8 +59,10 @@ def run(arguments: argparse.Namespace) -> int:
                 sys.stdout.buffer.flush()
             elif piece:
                 print(f"guarded-run: {piece}", file=sys.stderr)
-    except PermissionError as error:
-        raise UsageError(f"cannot read {error.filename}: only the run's owner may see its output") from None
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise UsageError(f"cannot copy the output in {folder.path}: {error.strerror}") from None
     return 0
 
 

@@ -66,7 +66,10 @@ def read_run(path: Path, now: float) -> Run:
 
 def _read_summary(folder: RunFolder) -> Summary:
     """Refuses numbers that no guard wrote, so that the views can do plain arithmetic."""
-    summary = folder.read_summary()
+    try:
+        summary = folder.read_summary()
+    except UsageError:  # on NFS, a read fails if the guard replaces the file meanwhile
+        summary = folder.read_summary()
     times: list[float | None] = [summary.updated_at, summary.deadline]
     counts: list[int | None] = []
     for past in summary.attempts:

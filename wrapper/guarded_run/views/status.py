@@ -4,7 +4,6 @@ import os
 import shlex
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -25,6 +24,8 @@ _ATTEMPTS = 8
 _EVIDENCE = 4
 _NOTES = 4
 _LABEL_WIDTH = 10
+_LAST_COLUMN = 14
+_SPARE_COLUMNS = "RATE", "WALLTIME", "TRIES", "PROGRAM", "WHEN", "STARTED"
 
 
 def as_data(run: Run) -> dict[str, Any]:
@@ -52,13 +53,15 @@ def overview(
     shown = list(runs if show_all else runs[: live + _PAST_RUNS])
     hidden = runs[len(shown) :]
     if shown:
-        header = "RUN", "STATE", "STEP", "RATE", "ETA", "WALLTIME", "TRIES", "WHEN", "LAST CAUSE"
+        header = "RUN", "PROGRAM", "STATE", "STEP", "RATE", "ETA", "WALLTIME", "TRIES", "WHEN", "LAST CAUSE"
         yield from _table(header, [_row(run) for run in shown], paint, width)
     if hidden:
         troubled = sum(map(story.needs_attention, hidden))
         count = f" ({troubled:,} ended badly)" if troubled else ""
         yield paint(f"{words.plural(len(hidden), 'older run')}{count}: add --all", "dim")
-    for run in [run for run in shown if story.needs_attention(run)][:_EXPLAINED_RUNS]:
+    for run in [run for run in shown if story.needs_attention(run) or story.label(run) == "paused"][
+        :_EXPLAINED_RUNS
+    ]:
         yield ""
         yield from _brief(cleaned(run), paint, width)
     for folder in damaged if show_all else damaged[:_EXPLAINED_RUNS]:
@@ -73,6 +76,7 @@ def _row(run: Run) -> list[Cell]:
     started = run.summary.attempts[0].started_at if run.summary.attempts else run.now
     return [
         (clean_line(run.name), "bold"),
+        (words.shorten(clean_line(story.program(run)), 20), ""),
         (story.label(run), _COLOURS[story.tone(run)]),
         (words.steps(stepped.last_step, stepped.total_steps), ""),
         (words.rate(run.attempt.rate) if story.label(run) == "running" else "", ""),
@@ -89,28 +93,41 @@ def _maybe(seconds: float | None) -> str:
 
 
 def _table(header: Sequence[str], rows: list[list[Cell]], paint: Paint, width: int) -> Iterator[str]:
-    """Empty columns are left out, and the last is cut to fit."""
+    """Empty columns are left out, then spare ones until it fits, and the last is cut."""
     used = [index for index in range(len(header)) if any(row[index][0] for row in rows)]
     rows = [[(title, "dim") for title in header], *rows]
     widths = {index: max(len(row[index][0]) for row in rows) for index in used[:-1]}
-    room = max(width - sum(widths.values()) - 2 * len(widths), 20)
+    for title in _SPARE_COLUMNS:
+        if title in header and width - sum(widths.values()) - 2 * len(widths) < _LAST_COLUMN:
+            widths.pop(header.index(title), None)
+    room = max(width - sum(widths.values()) - 2 * len(widths), _LAST_COLUMN)
     for row in rows:
         cells = [paint(row[index][0].ljust(size), row[index][1]) for index, size in widths.items()]
         text, style = row[used[-1]]
         yield "  ".join([*cells, paint(words.shorten(text, room), style)]).rstrip()
 
 
+def _wrap(text: str, width: int, indent: str = "") -> list[str]:
+    """Paths and options stay whole, so that they can be copied."""
+    return textwrap.wrap(
+        text, width, subsequent_indent=indent, break_on_hyphens=False, break_long_words=False
+    )
+
+
+def _title(run: Run, paint: Paint, width: int) -> Iterator[str]:
+    name = f"{clean_line(run.name)}: "
+    lines = _wrap(name + story.headline(run), width, "  ")
+    for line in lines:
+        yield paint(line, _COLOURS[story.tone(run)])
+
+
 def _brief(run: Run, paint: Paint, width: int) -> Iterator[str]:
-    yield f"{paint(clean_line(run.name), 'bold')}: {paint(story.headline(run), _COLOURS[story.tone(run)])}"
+    yield from _title(run, paint, width)
     for line in story.explanation(run)[:1]:
         yield words.shorten(f"  {clean_line(line)}", width)
     for step in story.next_steps(run)[:1]:
-        yield from textwrap.wrap(f"Next: {step}", width, initial_indent="  ", subsequent_indent=" " * 8)
-    yield paint(f"  More: guarded-run status {_argument(run.folder.path)}", "dim")
-
-
-def _argument(path: Path) -> str:
-    return shlex.quote(clean_line(str(path)))
+        yield from _wrap(f"  Next: {step}", width, " " * 8)
+    yield paint(f"  More: guarded-run status {story.argument(run)}", "dim")
 
 
 def detail(run: Run, paint: Paint, width: int, show_all: bool = False) -> Iterator[str]:
@@ -120,17 +137,18 @@ def detail(run: Run, paint: Paint, width: int, show_all: bool = False) -> Iterat
     def field(name: str, lines: Sequence[str], wrap: bool = True) -> Iterator[str]:
         room = max(width - _LABEL_WIDTH, 30)
         for line in lines:
-            pieces = textwrap.wrap(line, room, break_on_hyphens=False) if wrap else line.splitlines()
+            pieces = _wrap(line, room) if wrap else line.splitlines()
             for piece in pieces:
                 yield paint(name.ljust(_LABEL_WIDTH), "dim") + piece
                 name = ""
 
-    yield f"{paint(clean_line(run.name), 'bold')}: {paint(story.headline(run), _COLOURS[story.tone(run)])}"
+    yield from _title(run, paint, width)
     yield ""
+    why = [words.shorten(line, 4 * width) for line in story.explanation(run)]
     is_progressing = story.label(run) == "running" and not story.pause(run)
     if is_progressing and summary.verdict:
         yield from field("Verdict", [story.verdict_text(run, summary.verdict)])
-    yield from field("Verdict" if story.pause(run) else "Why", story.explanation(run))
+    yield from field("Verdict" if story.pause(run) else "Why", why)
     if run.state in ("failed", "stopped"):
         evidence = [item.text for item in attempt.evidence if item.text != attempt.headline][:_EVIDENCE]
         yield from field("Evidence", [words.shorten(text, 2 * width) for text in evidence])
@@ -146,8 +164,8 @@ def detail(run: Run, paint: Paint, width: int, show_all: bool = False) -> Iterat
         yield ""
         yield from _attempts(run, paint, width, show_all)
     yield ""
-    others = "logs|stacks|report" if run.state == "running" or attempt.stacks else "logs|report"
-    yield paint(f"More: guarded-run {others} {_argument(run.folder.path)}", "dim")
+    others = "stacks, report" if run.state == "running" or attempt.stacks else "report"
+    yield paint(f"More: guarded-run logs {story.argument(run)}  (also: {others})", "dim")
 
 
 def _progress(run: Run) -> str:

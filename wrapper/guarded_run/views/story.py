@@ -1,6 +1,9 @@
 """What happened to a run and what to do next, in the words that the status and the report share."""
 
+import os
+import shlex
 from collections import Counter
+from itertools import pairwise
 
 from msgspec import Struct
 
@@ -10,10 +13,11 @@ from guarded_run.records.liveness import LOST_AFTER
 from guarded_run.summary import Attempt
 from guarded_run.views import words
 from guarded_run.views.runs import Run
+from guarded_run.views.safety import clean_line
 
 PLANNED = frozenset({Cause.WALLTIME, Cause.PREEMPTED, Cause.CANCELLED})
-_DEAD = ("broken", "deadlocked")
 _QUEUE_COMMANDS = {"slurm": "squeue -j", "pbs": "qstat", "condor": "condor_q", "htcondor": "condor_q"}
+_READ_THE_END = "Read the end of its logs"
 _TONES = {"running": "busy", "succeeded": "good", "failed": "bad", "lost": "bad", "stuck": "bad"}
 
 
@@ -44,7 +48,9 @@ def label(run: Run) -> str:
     if run.attempt.ended_at is not None:
         return "restarting" if run.attempt.action == "restart" else "ending"
     verdict = pause(run)
-    return "stuck" if verdict and verdict.state in _DEAD else "running"
+    if verdict and verdict.state in ("broken", "deadlocked"):
+        return "stuck"
+    return "paused" if verdict and verdict.state != "working" and run.attempt.last_step_at else "running"
 
 
 def tone(run: Run) -> str:
@@ -69,6 +75,20 @@ def forecast(run: Run) -> Forecast:
     return Forecast(eta, None if deadline is None else max(deadline - run.now, 0))
 
 
+def program(run: Run) -> str:
+    """What tells one job from another at a glance: the script or module, past its launchers."""
+    command = run.attempt.command
+    parts = " ".join(command).split()
+    script = next((part for part in parts if part.endswith((".py", ".sh"))), None)
+    module = next((part for flag, part in reversed(list(pairwise(parts))) if flag == "-m"), None)
+    return os.path.basename(script or module or "".join(command[:1]))
+
+
+def argument(run: Run) -> str:
+    """The run's folder, ready to paste into a shell."""
+    return shlex.quote(clean_line(str(run.folder.path)))
+
+
 def is_fault(attempt: Attempt) -> bool:
     return attempt.cause != Cause.NONE and attempt.cause not in PLANNED
 
@@ -81,10 +101,10 @@ def last_stepped(run: Run) -> Attempt:
     return next((past for past in reversed(run.summary.attempts) if past.last_step is not None), run.attempt)
 
 
-def place(culprit: Attempt | Verdict) -> str:
+def place(culprit: Attempt) -> str:
     """Such as "rank 3 on n2"."""
     rank = "" if culprit.rank is None else f"rank {culprit.rank}"
-    return " on ".join(part for part in (rank, culprit.host) if part)
+    return f"{rank} on {culprit.host}".strip() if culprit.host else rank
 
 
 def cause_and_place(attempt: Attempt) -> str:
@@ -110,8 +130,8 @@ def headline(run: Run) -> str:
             return f"The guard is gone and left no result. It was last heard from{at_step}."
         case "silent":
             return f"The guard lives, but has written nothing for {words.duration(run.silent_for)}."
-        case "stuck":
-            return f"Stuck{at_step}."
+        case "stuck" | "paused" as word:
+            return f"{word.capitalize()}{at_step}."
         case "running":
             return f"Running{_at_step(attempt)}{_recoveries(run)}."
         case "cancelled":
@@ -133,7 +153,8 @@ def _recoveries(run: Run) -> str:
     others = sum(count for _, count in causes.most_common()[3:])
     if others:
         named.append(f"{others} more")
-    return f", after recovering from {', '.join(named)}" if named else ""
+    listed = " and ".join(filter(None, (", ".join(named[:-1]), *named[-1:])))
+    return f", after recovering from {listed}" if named else ""
 
 
 def explanation(run: Run) -> list[str]:
@@ -158,20 +179,20 @@ def next_steps(run: Run) -> list[str]:
     host = run.summary.guard.host if run.summary.guard else "its host"
     match label(run):
         case "lost":
-            check = f"Check whether the job is still queued ({ask_scheduler})" if ask_scheduler else ""
+            check = f"Check that the job is over ('{ask_scheduler}')" if ask_scheduler else _READ_THE_END
             return [
-                f"{check or 'Read the end of the output'}; if it is over, start it again.",
+                f"{check}, then start it again.",
                 f"The guard was killed, or {host} went down or cannot write to the run folder.",
             ]
         case "silent":
             return [f"Check on {host} whether the guard is suspended, or the run folder's disk is full."]
-        case "stuck":
-            return ["See where each rank waits with 'guarded-run stacks'."]
+        case "stuck" | "paused":
+            return [f"See where each rank waits: guarded-run stacks {argument(run)}"]
         case "requeued":
             check = f"; '{ask_scheduler}' shows whether it is still queued" if ask_scheduler else ""
             return [f"Wait: it continues when the scheduler starts it again{check}."]
         case "failed":
-            return attempt.advice or ["Read the end of the output with 'guarded-run logs'."]
+            return attempt.advice or [f"{_READ_THE_END}."]
         case "stopped":
             return attempt.advice or ["Run it again to continue."]
         case "succeeded" if run.summary.next_command:

@@ -75,4 +75,4 @@ def totals(found: list[Span]) -> dict[Phase, float]:
     seconds = dict.fromkeys(NAMES, 0.0)
     for span in found:
         seconds[span.phase] += span.end - span.start
-    return {phase: total for phase, total in seconds.items() if total}
+    return {phase: total for phase, total in seconds.items() if total >= 0.05}
