@@ -17,6 +17,7 @@ from guarded_run.judging.account import Account
 from guarded_run.judging.findings import Diagnosis, Group
 from guarded_run.reading.rules import Rulebook
 from guarded_run.records.redaction import Redactor, inert
+from guarded_run.views.words import ranges
 
 EXAMPLES = """\
   guarded-run explain slurm-4711.out slurm-4711.err
@@ -103,24 +104,15 @@ def _group(group: Group, width: int, with_frames: bool) -> list[str]:
     if len(group.ranks) == 1:
         who = f"rank {group.ranks[0]}: "
     elif group.ranks:
-        who = f"{group.count:,} ranks ({_ranges(group.ranks)}): "
+        who = f"{group.count:,} ranks ({ranges(group.ranks, _RANGES_SHOWN)}): "
     else:
         who = f"{group.count:,} times: " if group.count > 1 else ""
-    frames = [f"  {line}" for frame in group.lines if with_frames for line in _wrapped(_short(frame), width - 2, 1)]
+    frames = [
+        f"  {line}" for frame in group.lines if with_frames for line in _wrapped(_short(frame), width - 2, 1)
+    ]
     return [*_wrapped(who + group.headline, width, 1), *frames]
 
 
 def _short(frame: str) -> str:
     _, installed, rest = frame.rpartition("-packages/")
     return f'File ".../{rest}' if installed else frame
-
-
-def _ranges(ranks: Sequence[int]) -> str:
-    spans: list[list[int]] = []
-    for rank in ranks:
-        if spans and spans[-1][1] == rank - 1:
-            spans[-1][1] = rank
-        else:
-            spans.append([rank, rank])
-    shown = [str(low) if low == high else f"{low}-{high}" for low, high in spans[:_RANGES_SHOWN]]
-    return ", ".join(shown + ["..."] * (len(spans) > _RANGES_SHOWN))

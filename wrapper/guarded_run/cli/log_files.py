@@ -19,7 +19,9 @@ from guarded_run.reading.origins import Origin
 from guarded_run.records.folder import RunFolder
 
 MOST_FILES = 100_000
-_LOG_NAME = r"(?i)\.(?:log|out|err|txt|[oe]\d*|ou|er|\d+)(?:\.gz)?$|^[^.]*(?:std(?:out|err)|log|rank)[^.]*(?:\.gz)?$"
+_LOG_NAME = (
+    r"(?i)\.(?:log|out|err|txt|[oe]\d*|ou|er|\d+)(?:\.gz)?$|^[^.]*(?:std(?:out|err)|log|rank)[^.]*(?:\.gz)?$"
+)
 _RANK_IN_PATH = (
     ("local_rank", r"attempt_\d+/(\d{1,7})/std(?:out|err)\.log"),  # torchrun
     ("rank", r"(?i)(?<![a-z])(?:global_?)?rank[._-]?(\d{1,7})(?:/std(?:out|err)[^/]*|(?:\D[^/]*)?)$"),
@@ -28,7 +30,12 @@ _RANK_IN_PATH = (
 )
 _UNREADABLE = {
     (b"\xff\xfe", b"\xfe\xff"): "it is UTF-16; convert it with iconv -f UTF-16 -t UTF-8",
-    (b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"BZh91AY", b"PK\x03\x04"): "only gzip is unpacked; pipe it into explain -",
+    (
+        b"\xfd7zXZ",
+        b"\x28\xb5\x2f\xfd",
+        b"BZh91AY",
+        b"PK\x03\x04",
+    ): "only gzip is unpacked; pipe it into explain -",
 }
 
 

@@ -92,6 +92,7 @@ class Account:
         return Signs(
             has_counter=progress.has_counter,
             steps_begun=self._tracker.steps_begun,
+            several_steps=self._tracker.several_steps,
             advanced_at=progress.advanced_at,
             finished=progress.finished,
             at_prompt=self._at_prompt,

@@ -17,7 +17,7 @@ from guarded_run.reading.lines import text_of
 from guarded_run.reading.origins import Layout, Speaker, global_rank
 
 _MOST_GROUPS = 5
-_NAN_LOSSES = 3
+_NAN_LOSSES = 2
 _BUFFERED_ADVANCES = 12  # output that was written before an error can arrive after it
 # Whoever reports these was only waiting for the culprit.
 _NO_CULPRIT = {Cause.COLLECTIVE_TIMEOUT, Cause.RENDEZVOUS, Cause.STALL}
@@ -47,6 +47,8 @@ def diagnose(case: Case, exit_code: int | None, verdict: Verdict | None) -> Diag
         facts |= {"before_first_step": "1", **facts_of_last_lines([e.text for e in case.last_lines])}
     found = _decide(case, exit_code, verdict, facts)
     facts |= found.facts
+    if not case.steps_begun and _has_too_many_ranks(case, found):
+        found = structs.replace(found, cause=Cause.GPU_MAPPING, advice=())
     own_advice = found.advice
     return structs.replace(
         found,
@@ -55,6 +57,20 @@ def diagnose(case: Case, exit_code: int | None, verdict: Verdict | None) -> Diag
         advice=(*own_advice, *advice_for(found.cause, facts, specific_only=bool(own_advice))),
         signature=found.signature or found.cause.value,
     )
+
+
+def _has_too_many_ranks(case: Case, found: Diagnosis) -> bool:
+    """Whether a start-up error comes of having more ranks on a node than GPUs."""
+    if found.cause not in (Cause.USER_ERROR, Cause.NETWORK, Cause.CUDA_ERROR, Cause.COLLECTIVE_TIMEOUT):
+        return False
+    ranks, gpus = case.layout.ranks_per_node, case.layout.gpus_per_node
+    is_crowded = bool(ranks and gpus and ranks > gpus)
+    if not is_crowded and not any(
+        i.cause is Cause.GPU_MAPPING and i.rule.role == "cause" for i in case.incidents
+    ):
+        return False
+    text = " ".join([found.headline, *(line for group in found.groups[:1] for line in group.lines)])
+    return bool(re.search(r"(?i)IndexError|device|gpu|cuda|nccl", text))
 
 
 def _decide(case: Case, exit_code: int | None, verdict: Verdict | None, facts: dict[str, str]) -> Diagnosis:
@@ -191,20 +207,25 @@ def _culprit(case: Case, root: Incident, incidents: Sequence[Incident]) -> tuple
     is_victim = root.rule.role == "consequence" and root.exit_code is None and root.cause is Cause.NETWORK
     if root.cause in _NO_CULPRIT or root.cause in _FROM_OUTSIDE or is_victim:
         return None, None
-    speaker = case.identities.get(root.speaker, root.speaker)
     if root.cause is Cause.NODE_FAILURE:
-        return None, speaker.host
-    rank, host = case.rank_of(speaker), speaker.host
-    if rank is None:
-        alike = [i for i in incidents if i.cause is root.cause and i.rule.role == "cause"]
-        deaths = [i for i in incidents if i.exit_code is not None and i.cause is not Cause.CANCELLED]
-        for other in (*alike, *deaths):
-            if (rank := case.rank_of(other.speaker)) is not None:
-                break
-    if host is None and rank is not None:
-        known = (*case.identities.values(), *(s for i in incidents for s in i.speakers if s.host))
-        host = next((other.host for other in known if other.host and case.rank_of(other) == rank), None)
-    return rank, host
+        return None, next(
+            (i.speaker.host for i in incidents if i.cause is root.cause and i.speaker.host), None
+        )
+    alike = [i for i in incidents if i.cause is root.cause and i.rule.role == "cause"]
+    deaths = [i for i in incidents if i.exit_code is not None and i.cause is not Cause.CANCELLED]
+    first_to_die = next((r for i in deaths if (r := case.rank_of(i.speaker)) is not None), None)
+    ranks = next(filter(None, (_ranks(case, i) for i in (root, *alike))), [])
+    if root.exit_code is not None or len(ranks) == 1:
+        rank = case.rank_of(root.speaker) if len(ranks) > 1 else next(iter(ranks), first_to_die)
+    else:
+        # Of several ranks with one error, none is the culprit unless the launcher saw it fail first.
+        rank = first_to_die if not ranks or first_to_die in ranks else None
+    known = [*root.speakers, *case.identities.values(), *(s for i in incidents for s in i.speakers)]
+    if rank is not None:
+        hosts = {next((s.host for s in known if s.host and case.rank_of(s) == rank), root.speaker.host)}
+    else:
+        hosts = {speaker.host for speaker in root.speakers}
+    return rank, hosts.pop() if len(hosts) == 1 else None
 
 
 def _ranks(case: Case, incident: Incident) -> list[int]:

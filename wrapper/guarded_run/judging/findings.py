@@ -73,6 +73,7 @@ class Signs(Struct, frozen=True, kw_only=True):
 
     has_counter: bool = False
     steps_begun: bool = False
+    several_steps: bool = False  # the training counter has shown two values
     advanced_at: float | None = None
     finished: bool = False
     at_prompt: bool = False  # the output ends in a debugger's prompt

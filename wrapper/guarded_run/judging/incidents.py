@@ -123,7 +123,7 @@ class Ledger:
         """Training is complete, so whatever did not end a process was outlived."""
         for incident in self.live:
             if incident.strength < Strength.FATAL:
-                self._remove(incident)
+                self._outlive(incident)
 
     def _outlive(self, incident: Incident) -> None:
         self._remove(incident)

@@ -29,6 +29,8 @@ class _Counter(Struct, kw_only=True, gc=False):
     advances: int = 0
     started_over: bool = False
     crossed_epochs: bool = False
+    agreements: int = 0  # times in a row that it showed the training step
+    agreed_on: int = -1
     spans_run: bool = False  # something else showed that it does
 
     @property
@@ -40,6 +42,7 @@ class ProgressTracker:
     def __init__(self) -> None:
         self.progress = Progress()
         self.steps_begun = False
+        self.several_steps = False
         self._counters: dict[Hashable, dict[tuple[object, ...], _Counter]] = {}
         self._count = 0
         self._main: _Counter | None = None
@@ -62,14 +65,9 @@ class ProgressTracker:
             self._epoch = reading.value
         epoch = self._epoch if reading.epoch is None else reading.epoch
         is_new = counter.value < 0
+        self._compare_with_main(counter, reading.value)
         advanced = self._move(counter, reading.value, epoch, now)
-        # A lone "step: 5" may be a setting. It counts once it moves.
-        is_sure = (
-            counter.advances > 0 or counter.is_bar or counter.total is not None or reading.loss is not None
-        )
-        is_sure |= counter.kind is Kind.CUSTOM or (
-            counter.kind >= Kind.STEP and counter.name in (b"step", b"global_step")
-        )
+        is_sure = reading.is_sure or counter.advances > 0
         if is_new:
             advanced = (
                 is_sure and counter.kind is not Kind.CHORE and (reading.value > 0 or not counter.is_bar)
@@ -83,6 +81,12 @@ class ProgressTracker:
             self._publish(counter, reading, now, advanced)
         elif advanced and counter.kind >= Kind.EPOCH:
             self._note_loss(reading.loss)
+            if (
+                counter.agreements >= 2
+                and not counter.started_over
+                and reading.value > (self.progress.step or 0)
+            ):
+                self.progress.step, self.progress.last_step_at = reading.value, now
         return counter.kind if advanced else None
 
     def training_starts(self, planned_steps: int | None) -> None:
@@ -108,7 +112,7 @@ class ProgressTracker:
             self._counters.clear()
             self._count = 0
         counters = self._counters.setdefault(source, {})
-        family = min(reading.kind, Kind.STEP) if not reading.is_bar else min(reading.kind, Kind.EPOCH)
+        family = min(reading.kind, Kind.PLAIN) if reading.is_bar else reading.kind  # a bar gains its loss later
         key = (family, reading.name, reading.total, reading.is_bar)
         counter = counters.pop(key, None)
         if counter is None:
@@ -151,6 +155,16 @@ class ProgressTracker:
         counter.advances += advanced
         return advanced
 
+    def _compare_with_main(self, counter: _Counter, value: int) -> None:
+        """Programs often show the step twice, as in a bar and in a line every hundred steps."""
+        main = self._main
+        if main is None or main is counter or main.value == counter.agreed_on:
+            return
+        if main.started_over:
+            counter.agreements = 0
+        elif main.value in (counter.value, value):
+            counter.agreements, counter.agreed_on = counter.agreements + 1, main.value
+
     def _claims_main(self, counter: _Counter) -> bool:
         main = self._main
         if main is None or main is counter:
@@ -180,6 +194,7 @@ class ProgressTracker:
         progress.step = None if counter.first is None else counter.value
         if counter.first is None:
             return
+        self.several_steps |= counter.value != counter.first
         if progress.first_step_at is None:
             progress.first_step_at = counter.first_at
         if advanced or progress.last_step_at is None:
@@ -224,6 +239,7 @@ class ProgressTracker:
         self.progress.has_counter = self.steps_begun = True
         self._advanced(now)
         if main is None:
+            self.several_steps |= not is_first
             self.progress.last_step_at = now
             if self.progress.first_step_at is None:
                 self.progress.first_step_at = now

@@ -1,5 +1,6 @@
 """Picks, among a failed job's errors, the one that the others follow from."""
 
+import re
 from collections.abc import Callable, Sequence
 
 from guarded_run.causes import Cause
@@ -14,7 +15,7 @@ _VAGUE = {*_BLOCKED, Cause.NATIVE_CRASH, Cause.USER_ERROR, Cause.UNKNOWN}
 # A cause also explains these others when it is printed after them.
 _EXPLAINS: dict[Cause, set[Cause]] = {
     Cause.GPU_HARDWARE: {*_VAGUE, Cause.CUDA_ERROR, Cause.GPU_MAPPING, Cause.ENVIRONMENT},
-    Cause.NODE_FAILURE: {*_BLOCKED, Cause.UNKNOWN},
+    Cause.NODE_FAILURE: {*_BLOCKED, Cause.UNKNOWN, Cause.CUDA_ERROR, Cause.NATIVE_CRASH},
     Cause.PREEMPTED: {*_BLOCKED, Cause.NODE_FAILURE, Cause.CANCELLED},
     Cause.HOST_OOM: {*_VAGUE, Cause.NODE_FAILURE},
     Cause.DISK_FULL: {*_VAGUE, Cause.CHECKPOINT_CORRUPT, Cause.STORAGE_IO},
@@ -40,7 +41,7 @@ def is_teardown_noise(incident: Incident) -> bool:
 def shows_failure(incident: Incident, lines_after: int) -> bool:
     """For a log whose exit code is not known."""
     if incident.strength is Strength.PRINTED:
-        return lines_after <= _NEARBY
+        return lines_after <= (5 * _NEARBY if incident.frames else _NEARBY)
     return incident.strength > Strength.PRINTED
 
 
@@ -114,8 +115,16 @@ def _may_be_root(incident: Incident, incidents: Sequence[Incident], outside: Inc
     if incident.cause in _OFTEN_CAUGHT or incident.is_exception:
         # A worker's or a thread's error is printed like a caught one, and may still be all there is.
         clearer = [i for i in firm if i.rule.role == "cause" and i.rule.level != "outside"]
-        return not clearer or (incident.cause not in _OFTEN_CAUGHT and _is_just_before(incident, firm[0]))
+        if not clearer:
+            return True
+        is_plausible = incident.cause not in _OFTEN_CAUGHT or _only_passes_on(clearer[0])
+        return is_plausible and _is_just_before(incident, clearer[0])
     return True
+
+
+def _only_passes_on(incident: Incident) -> bool:
+    """As "the actor failed" does, after the actor has printed why."""
+    return incident.rule is EXCEPTION and bool(re.search(r"(?i)\bfail|\bdied|crashed", incident.message))
 
 
 def _deepest(causes: Sequence[Incident], incidents: Sequence[Incident]) -> Incident:
@@ -141,7 +150,11 @@ def _details(later: Incident, root: Incident) -> bool:
         return False
     if later.source == root.source and later.speaker[:3] == root.speaker[:3] and later.line - root.line <= 8:
         return later.cause is not Cause.NATIVE_CRASH
-    return later.cause not in _VAGUE and later.cause not in _OFTEN_CAUGHT and not root.own_frame
+    if later.cause in _VAGUE:
+        return root.strength < Strength.UNCAUGHT <= later.strength and not _is_just_before(root, later)
+    if later.cause in _OFTEN_CAUGHT:
+        return later.strength >= root.strength
+    return later.strength >= root.strength or later.is_exception or not root.own_frame
 
 
 def _without_clear_cause(

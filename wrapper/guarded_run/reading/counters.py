@@ -34,6 +34,7 @@ class Reading(Struct, kw_only=True):
     loss: float | None = None
     rate: float | None = None
     is_bar: bool = False
+    is_sure: bool = True  # else it may be a setting, as "step: 5" is, and counts once it moves
     anchor: bytes = b""  # text that each of this counter's lines holds
 
 
@@ -72,8 +73,8 @@ class _Patterns:
         + _JOIN
         + _COUNT
         + _TOTAL,
-        "setting": rb"(?:total|max|min|num|of|warm_?up|every|per|accum\w*|sav(?:e|ing)|log(?:ging)?|decay|start"
-        rb"|stop|end|last|first|initial|micro|mini|global|resume|from|after|until|time|[a-z]{2}[_.-]|--|/|\()[ _-]?$",
+        "setting": rb"(?:(?<![a-z])(?:total|max|min|num|of|warm_?up|every|per|accum\w*|sav(?:e|ing)|log(?:ging)?|decay|start"
+        rb"|stop|end|last|first|initial|micro|mini|global|resume|from|after|until|time|optimization)[ _-]|[a-z]{2}[_.-]|--|/|\()$",
         "epoch": rb"(?<![a-z_-])(?:epoch|ep)(?:_num|\((?:train|val|test)\))?"
         + _JOIN
         + rb"(?P<value>\d{1,9})(?![\d]|e-)"
@@ -93,6 +94,8 @@ class _Patterns:
         "not_a_counter": rb"nccl (?:info|warn)|error[: ]|warning:|file \"|namespace\(|\.\.\.\.\.\.\.+ \S+$|stepid|slurmstepd"
         rb"|srun:|(?:sav|load|resum|restor)(?:ing|ed?)\b.{0,60}(?:checkpoint|ckpt|model|state|from|at )|will |overflow"
         rb"|checkpoint.{0,40}(?:saved|loaded|step)|^wandb:|http|continuing training",
+        "statement": rb"(?:\W{0,3}rank.\d{1,7}\W{1,3})?(?:global_|eval )?step[ =]\d+(?: |$)",
+        "listed": rb"[ \t]{2}|.{0,200}[=:] ?[\[(]\d+, |.{0,60},$",
         "heading": rb"^[\]):. -]{1,4}[a-z]{3,}[a-z ,.'-]*$",
         "mllog": rb'"(step_num|step|samples_count|epoch_num|first_epoch_num)": (\d{1,15})',
         "word": rb"[a-z]{2,}",
@@ -197,7 +200,7 @@ def _bar(message: bytes) -> Reading | None:
         name=name,
         value=int((_float(groups["value"]) or 0) * 1000 ** b" kMGT".find(groups.get("unit") or b" ")),
         total=total,
-        epoch=int(epoch["value"]) if epoch and b":" != label[epoch.end("value") - 1 :][:1] else None,
+        epoch=int(epoch["value"]) if epoch and label[epoch.end("value") - 1 :][:1] != b":" else None,
         loss=loss,
         rate=(1 / speed if rate[2] else speed) if rate and speed else None,
         is_bar=True,
@@ -239,7 +242,7 @@ def _sentence(text: bytes, original: bytes) -> Reading | None:
     total = _integer(found["total"])
     if _is_evaluation(before):
         kind = Kind.EVALUATION
-    elif not has_metric and (_P.heading.match(after) and total or _P.chore.search(before[-30:])):
+    elif not has_metric and ((_P.heading.match(after) and total) or _P.chore.search(before[-30:])):
         kind = Kind.CHORE
     elif name.startswith((b"global", b"num_updates", b"total_")):
         kind = Kind.GLOBAL_STEP
@@ -255,6 +258,9 @@ def _sentence(text: bytes, original: bytes) -> Reading | None:
         kind = Kind.CHORE
     if kind is Kind.CHORE and _P.gauge.search(text):
         return None
+    is_sure = loss is not None or total is not None or bool(_P.statement.match(text))
+    if not is_sure and _P.listed.match(text):
+        return None
     outer = None if name or epoch else _P.outer.search(before[-40:])
     if not name and kind <= Kind.EVALUATION:
         name = b" ".join(_P.word.findall(before[-40:])[-2:])
@@ -265,6 +271,7 @@ def _sentence(text: bytes, original: bytes) -> Reading | None:
         total=total,
         epoch=int(epoch["value"]) if epoch else int(outer[1]) if outer else None,
         loss=loss,
+        is_sure=is_sure,
         anchor=original[found.start() : found.start("value")].rstrip()
         or original[found.end("value") : found.end()],
     )
@@ -313,7 +320,7 @@ def _without_step(text: bytes, epoch: re.Match[bytes] | None, loss: float | None
     if epoch and not text.lstrip().startswith(b"{'") and not _P.setting.search(text[: epoch.start()][-14:]):
         kind = Kind.EVALUATION if _is_evaluation(text[: epoch.start()]) else Kind.EPOCH
         return Reading(
-            kind=kind, name=b"epoch", value=int(epoch["value"]), total=_integer(epoch["total"]), loss=loss
+            kind=kind, is_sure=loss is not None or bool(epoch["total"]), name=b"epoch", value=int(epoch["value"]), total=_integer(epoch["total"]), loss=loss
         )
     if loss is None:
         return None
@@ -327,6 +334,8 @@ def _mlperf(text: bytes) -> Reading | None:
     )
     if name is None:
         return None
-    kind = Kind.GLOBAL_STEP if name.startswith(b"step") else Kind.EPOCH
+    kind = Kind.STEP_WITH_LOSS if name.startswith(b"step") else Kind.EPOCH
+    if re.search(rb'"(?:key": "(?:eval_st|block_)|validation_)', text):
+        kind = Kind.EVALUATION
     found = re.search(rb'"train_loss"(?:, "value")?: ([^,}]{1,30})', text)
     return Reading(kind=kind, name=name, value=int(counts[name]), loss=_float(found[1]) if found else None)

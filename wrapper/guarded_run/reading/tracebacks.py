@@ -85,7 +85,7 @@ def _add_frame(traceback: Traceback, frame: bytes) -> None:
     traceback.indented = True
     if not traceback.frames or traceback.waiting > 1:
         traceback.from_top |= any(sign in frame for sign in _OUTERMOST) or frame.endswith(b", in")
-    if b"-packages/" not in frame and b"/lib/python" not in frame and b'"<' not in frame:
+    if b"-packages/" not in frame and b"/lib/python" not in frame and not re.search(rb'"<|/bin/', frame):
         traceback.own_frame = frame
     traceback.frames.append(frame)
     if len(traceback.frames) > _FRAMES_KEPT:
