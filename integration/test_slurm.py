@@ -63,9 +63,8 @@ def test_a_raised_limit_is_followed(slurm):
     job = slurm.submit(f"guarded-run --resumable --cleanup-margin 45s -- {LONG}", "--time=1")
     job.wait_for_log("step 1/")
     slurm.run("scontrol", "update", f"JobId={job.id}", "TimeLimit=30")
-    job.wait_for(
-        lambda: job.restarts or job.summary()["deadline"] == pytest.approx(int(job.show()["EndTime"]))
-    )
+    end = int(job.show()["EndTime"])
+    job.wait_for(lambda: job.restarts or job.summary()["deadline"] == pytest.approx(end, abs=2))
     assert (job.restarts, job.state) == (0, "RUNNING")
 
 
@@ -217,7 +216,7 @@ def test_lightnings_own_requeue_is_not_repeated(slurm):
     job = slurm.submit(
         f"srun guarded-run --resumable --checkpoint-signal USR1 -- {train} {pace}", "--ntasks=1"
     )
-    job.wait_for(lambda: job.run_dir.exists() and "Epoch 1" in job.log())
+    job.wait_for(lambda: any(slurm.work.glob("out/**/*.ckpt")))
     (job.run_dir / "requeue.request").touch()
     assert (job.wait(), job.restarts, causes(job)) == ("COMPLETED", 1, ["preempted", "none"])
     assert "Handling auto-requeue signal" in job.log() and "hpc_ckpt_1.ckpt" in job.log()

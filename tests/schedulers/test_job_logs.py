@@ -40,3 +40,14 @@ def test_output_redirected_by_the_script_goes_on_after_what_was_put_back(tmp_pat
             [sys.executable, "-c", program], stdout=output, stderr=output, cwd=tmp_path, check=True
         )
     assert log.read_text() == "earlier\nlater\n"
+
+
+def test_without_a_saved_copy_the_log_is_rebuilt_from_the_attempts(tmp_path):
+    for number in (1, 2):
+        (tmp_path / f"attempt-{number}").mkdir()
+        (tmp_path / f"attempt-{number}/output.log").write_text(f"step {number}\n")
+    log = tmp_path / "slurm-7.out"
+    log.write_text("start\n")
+    for _ in range(2):
+        job_logs.rebuild([log], tmp_path)
+        assert log.read_text() == "step 1\nstep 2\nstart\n"

@@ -331,3 +331,11 @@ def test_a_job_that_a_preemption_cancelled_is_not_revived(controller, tmp_path):
     controller.job |= {"JobState": "COMPLETING", "PreemptTime": 1798899550}
     cause = adapter.why_signalled().cause
     assert "for good" in adapter.requeue_obstacle(tmp_path, cause, Changes())
+
+
+@pytest.mark.parametrize(
+    ("state", "failed"), [("DOWN+NOT_RESPONDING", True), ("IDLE+CLOUD+POWERED_DOWN", False)]
+)
+def test_a_node_that_only_sleeps_has_not_failed(controller, state, failed):
+    controller.nodes = {"n3": {"State": state}}
+    assert controller.adapter().has_failed("n3.cluster.example") is failed

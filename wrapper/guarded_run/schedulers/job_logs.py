@@ -1,22 +1,24 @@
 """Carries a job's log files across a requeue, which empties them unless they were opened for appending."""
 
+import itertools
 import os
 import shutil
 import stat
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
 from guarded_run.records.files import open_for_append
+from guarded_run.records.folder import RunFolder
 
 _COMPARED = 64 * 1024
 
 
 def log_files(named: Iterable[str]) -> list[Path]:
     """The regular files among `named` and our own output, which the job script may have redirected."""
-    paths = {os.path.realpath(name) for name in (*named, "/proc/self/fd/1", "/proc/self/fd/2")}
-    return [Path(path) for path in sorted(paths) if os.path.isfile(path)]
+    paths = dict.fromkeys(map(os.path.realpath, ("/proc/self/fd/1", *named, "/proc/self/fd/2")))
+    return [Path(path) for path in paths if os.path.isfile(path)]
 
 
 def save(log: Path, run_dir: Path) -> None:
@@ -44,6 +46,19 @@ def restore(log: Path, run_dir: Path) -> bool:
             _write_on_at_the_end(os.fstat(current.fileno()))
     copy.unlink()
     return True
+
+
+def rebuild(logs: Sequence[Path], run_dir: Path) -> None:
+    """A guard that went down with its node saved nothing, but the run folder has the job's own output."""
+    folder = RunFolder(run_dir)
+    numbers = itertools.takewhile(lambda number: folder.attempt(number).exists(), itertools.count(1))
+    parts = [part for number in numbers for part in folder.output_parts(number)]
+    if sum(part.stat().st_size for part in parts) > sum(log.stat().st_size for log in logs):
+        with open(open_for_append(_copy_of(logs[0], run_dir)), "ab") as copy:
+            for part in parts:
+                with part.open("rb") as output:
+                    shutil.copyfileobj(output, copy)
+        restore(logs[0], run_dir)
 
 
 def _copy_of(log: Path, run_dir: Path) -> Path:

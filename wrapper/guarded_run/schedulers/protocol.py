@@ -76,6 +76,10 @@ class Scheduler(Protocol):
         """Called last, when the job's processes are gone and the guard has nothing more to print."""
         return
 
+    def has_failed(self, host: str) -> bool:
+        """Whether this node, on which an earlier guard vanished, is known to be down."""
+        return False
+
     def allocation(self) -> Allocation: ...
 
     def why_signalled(self) -> Interruption:

@@ -24,7 +24,7 @@ from guarded_run.schedulers.protocol import (
     SchedulerError,
 )
 from guarded_run.schedulers.scontrol import Record, number, scontrol, show
-from guarded_run.schedulers.slurm_resources import Memory, excludable, more_memory, out_of_service, read_pool
+from guarded_run.schedulers.slurm_resources import Memory, excludable, more_memory, read_pool
 
 _ACTIVE = ("RUNNING", "SIGNALING", "SUSPENDED", "STOPPED", "CONFIGURING", "RESIZING")
 _NO_LIMIT = 365 * 86400  # Slurm's end time for a job without a limit
@@ -78,11 +78,14 @@ class Slurm(Scheduler):
         logs = self._logs()
         try:
             restored = [job_logs.restore(log, run_dir) for log in logs]
+            if logs and not any(restored) and not self._appends():
+                job_logs.rebuild(logs, run_dir)
         except OSError as error:
             return [f"the log from before the requeue could not be put back ({error}); it is in {run_dir}"]
-        if any(restored) or not logs or self._appends() or not any(run_dir.glob("attempt-*")):
-            return []
-        return [f"the job was ended without notice; its earlier output is in {run_dir}/attempt-*/output.log"]
+        return []
+
+    def has_failed(self, host: str) -> bool:
+        return self._failed_among(host.partition(".")[0]) is not None
 
     def leave(self, run_dir: Path) -> None:
         if self._was_cancelled:
@@ -126,7 +129,7 @@ class Slurm(Scheduler):
         if requeued and self._run_dir:  # KILL may come before the job has stopped
             threading.Thread(target=self._save_logs, args=(self._run_dir,)).start()
         if requeued or job.get("Reason") == "NodeDown":
-            failed = self._failed_node()
+            failed = self._failed_among(self._hostlist())
             lost_node = failed is not None or not requeued
             return Interruption(Cause.NODE_FAILURE if lost_node else Cause.PREEMPTED, requeued, failed)
         if job.get("Reason") == "TimeLimit":
@@ -228,10 +231,12 @@ class Slurm(Scheduler):
     def _was_requeued(self, job: Record) -> bool:
         return (number(job, "Restarts") or 0) > self._restarts
 
+    def _hostlist(self) -> str:
+        return (self._running or {}).get("NodeList") or self._environ.get("SLURM_JOB_NODELIST", "")
+
     def _nodes(self) -> tuple[str, ...]:
         with suppress(SchedulerError):
-            listed = (self._running or {}).get("NodeList") or self._environ.get("SLURM_JOB_NODELIST", "")
-            return tuple(expand(listed))
+            return tuple(expand(self._hostlist()))
         return ()
 
     def _pace(self) -> float:
@@ -251,11 +256,10 @@ class Slurm(Scheduler):
         ended = number(job, "EndTime") if job.get("JobState") not in _ACTIVE else None
         return bool(grace_ends and ended and ended < grace_ends)
 
-    def _failed_node(self) -> str | None:
+    def _failed_among(self, hostlist: str) -> str | None:
         with suppress(SchedulerError):
-            listed = (self._running or {}).get("NodeList") or self._environ.get("SLURM_JOB_NODELIST", "")
-            for node in show(self._environ, "node", listed, tries=1) if listed else ():
-                if out_of_service(node) and re.search("DOWN|NOT_RESPONDING", node["State"]):
+            for node in show(self._environ, "node", hostlist, tries=1) if hostlist else ():
+                if re.search(r"\bDOWN|NOT_RESPONDING", node.get("State", "")):
                     return node["NodeName"]
         return None
 

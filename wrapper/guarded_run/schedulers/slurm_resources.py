@@ -9,7 +9,7 @@ from guarded_run.schedulers.hostlists import expand
 from guarded_run.schedulers.protocol import SchedulerError
 from guarded_run.schedulers.scontrol import Record, mebibytes, number, show
 
-_OUT_OF_SERVICE = re.compile("DOWN|DRAIN|FAIL|FUTURE|INVAL|MAINT|NOT_RESPONDING")
+_OUT_OF_SERVICE = re.compile(r"\bDOWN|DRAIN|FAIL|FUTURE|INVAL|MAINT|NOT_RESPONDING")  # not POWERED_DOWN
 
 
 class Pool(Struct, frozen=True):
