@@ -10,7 +10,7 @@ import time
 
 import pytest
 
-from tests.support import TRAIN, python, wait_for
+from tests.support import TRAIN, wait_for
 
 
 class Terminal:
@@ -69,7 +69,8 @@ def test_time_after_ctrl_z_does_not_count(work, terminal):
 
 
 def test_a_debugger_works_and_survives_ctrl_c(work, terminal):
-    terminal.type(shlex.join(work.argv(python("secret = 6; breakpoint(); print('went', 'on')"))) + "\n")
+    (work.path / "job.py").write_text("secret = 6\nbreakpoint()\nprint('went', 'on')\n")
+    terminal.type(shlex.join(work.argv([sys.executable, "job.py"])) + "\n")
     terminal.expect("(Pdb) ")
     time.sleep(1.5)
     terminal.type("\x03")

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -34,6 +35,8 @@ def load(subcommand: str | None) -> tuple[ModuleType, Parser]:
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     subcommand = words.pop(0) if words and words[0] in SUBCOMMANDS else None
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a login node's locale may not have a bar's blocks
     try:
         module, parser = load(subcommand)
         code: int = module.run(parser.parse_args(words))

@@ -57,7 +57,7 @@ class Resumption:
 
     def _is_near_origin(self, step: int) -> bool:
         origin = self._origin or 0
-        return step - origin <= 0.02 * ((self._saved_step or self._reached) - origin)
+        return step - origin <= 0.02 * max((self._saved_step or self._reached) - origin, 0)
 
     def started_over(self, progress: Progress) -> bool:
         if not self.checkpoint_at_risk or progress.first_step is None or not progress.is_global:

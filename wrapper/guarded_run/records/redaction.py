@@ -64,7 +64,7 @@ def _may_hold_secret(text: str) -> bool:
 
 
 def _is_secret_value(value: str) -> bool:
-    return value.lower() not in _NOT_A_SECRET and not value.startswith(("$", "--", MASK[:-1]))
+    return value.lower() not in _NOT_A_SECRET and not re.match(r"\$|--\w|\[redacted", value)
 
 
 @cache

@@ -108,6 +108,7 @@ class Supervisor:
             lines += [f"not running it again: {plan.reason}", *attempt.advice[:3]]
         text = "\n".join(lines)
         run.announcer.say(text)
+        run.publish()
         if plan.action != "stop":
             run.announcer.notify(plan.action, text)
 

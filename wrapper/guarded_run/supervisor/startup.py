@@ -1,5 +1,6 @@
 """Sets a guard up in this process, and sees it out."""
 
+import contextlib
 import os
 import signal
 import time
@@ -24,9 +25,9 @@ from guarded_run.records.redaction import Redactor
 from guarded_run.records.state import RunState
 from guarded_run.schedulers import mailbox
 from guarded_run.schedulers.detect import detect
-from guarded_run.schedulers.protocol import Scheduler
+from guarded_run.schedulers.protocol import Scheduler, SchedulerError
 from guarded_run.settings import Settings
-from guarded_run.summary import Summary
+from guarded_run.summary import Attempt, Summary
 from guarded_run.supervisor import claiming
 from guarded_run.supervisor.announcer import Announcer
 from guarded_run.supervisor.deadline import Deadline
@@ -155,7 +156,7 @@ def _open_records(
         str(claim.folder.path),
         scheduler.name,
     )
-    summary.guard = this_guard()
+    lost_host, summary.guard = summary.guard.host if summary.guard else None, this_guard()
     if summary.attempts and (last := summary.attempts[-1]).action is None:
         if last.ended_by is None:
             last.ended_by, last.cause, last.headline = (
@@ -174,6 +175,20 @@ def _open_records(
         requeue_refused=False,
     )
     return Recorder(claim.folder, summary, state, redactor)
+
+
+def _explain_loss(attempt: Attempt, host: str | None, scheduler: Scheduler) -> None:
+    attempt.ended_by, attempt.cause, attempt.headline = "lost", Cause.UNKNOWN, "its guard left no last word"
+    with contextlib.suppress(SchedulerError, OSError):
+        if host and scheduler.has_failed(host):
+            from guarded_run.schedulers.bad_nodes import BadNodes, cluster_name
+
+            attempt.cause, attempt.host, attempt.headline = (
+                Cause.NODE_FAILURE,
+                host,
+                "its guard's node failed",
+            )
+            BadNodes(cluster_name(os.environ)).remember(host, f"{attempt.cause}: {attempt.headline}")
 
 
 async def _supervise(run: Run) -> None:
