@@ -43,7 +43,7 @@ def hang(work, link, *options, launcher=(*MPIRUN, "-np", "2", sys.executable)):
 
 
 def test_a_first_collective_hang_over_pcie_is_cured(work):
-    done = hang(work, "blocked-pcie", "--stall-timeout", "40s", launcher=["torchrun", "--nproc-per-node=2"])
+    done = hang(work, "blocked-pcie", launcher=["torchrun", "--nproc-per-node=2"])
     assert (done.returncode, work.causes, diffs(work)) == (0, ["stall", "none"], ["+ NCCL_P2P_DISABLE=1"])
     assert work.summary["next_command"].startswith("NCCL_P2P_DISABLE=1 torchrun")
 

@@ -18,6 +18,17 @@ def from_launcher(name):
     return int(os.environ.get(name.replace("SIZE", "WORLD_SIZE")) or os.environ[f"OMPI_COMM_WORLD_{name}"])
 
 
+def wait_for_ever(peer):
+    """Under torchrun, in a real Gloo call that no rank answers."""
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        import torch
+        import torch.distributed as dist
+
+        dist.init_process_group("gloo")
+        dist.recv(torch.zeros(1), src=peer)
+    time.sleep(3600)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--devices", type=int)
@@ -42,7 +53,7 @@ def main():
     is_first = os.environ.get("GUARDED_RUN_ATTEMPT") == "1"
     hangs = {"blocked-pcie": uses_p2p, "nvlink": is_first, "dead": True}.get(options.link, False)
     if hangs or world > options.installed:
-        time.sleep(3600)
+        wait_for_ever(peer)
     for step in range(1, 6):
         time.sleep(0.05)
         if rank == 0:

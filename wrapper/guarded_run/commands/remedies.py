@@ -91,7 +91,7 @@ def _layout(failure: Failure, draft: Draft, facts: Mapping[str, str]) -> Iterato
     if own and gpus and own.per_node > gpus:
         reason = f"The program asks for {own.written}, but a node shows {gpus}: look for a missing GPU."
         yield Remedy("missing-gpu", reason)
-    elif own and ranks.per_node != own.per_node and (own.certain or own.per_node > 1):
+    elif own and ranks.per_node != own.per_node and (own.certain or (own.per_node > 1 and nodes == 1)):
         reason = f"the launcher's ranks did not match the program's {own.written}"
         yield Remedy("declared-layout", reason, [Edit("layout", str(nodes), str(own.per_node))])
     elif not own and gpus and (ranks.per_node is None or ranks.per_node > gpus):

@@ -31,7 +31,8 @@ class Script(Struct, frozen=True):
 
 def read_script(source: Source, context: Context, arguments: Sequence[str], *, pipefail: bool) -> Script:
     # One byte for each character, so that the tree's offsets are those of the text.
-    stand_in = re.sub(r"[^\x01-\x7f]", "%", source.text).encode()
+    # The grammar rejects a continuation at the very end, which the shell allows.
+    stand_in = re.sub(r"[^\x01-\x7f]", "%", re.sub(r"(?<!\\)\\\n\s*\Z", "", source.text)).encode()
     root = Parser(Language(tree_sitter_bash.language())).parse(stand_in).root_node
     reader = _Reader(source, context, arguments, pipefail)
     try:

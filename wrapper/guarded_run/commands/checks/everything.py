@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from guarded_run.commands.checks.findings import Finding, Machine, finding
 from guarded_run.commands.checks.ranks import check_ranks
-from guarded_run.commands.checks.syntax import check_lost_arguments, check_pipe, check_secrets
+from guarded_run.commands.checks.syntax import check_line_breaks, check_pipe, check_secrets, check_tee
 from guarded_run.commands.checks.variables import check_exports, check_variables
 from guarded_run.commands.command import Job, Reading
 from guarded_run.commands.layout import job_ranks, node_rank
@@ -18,10 +18,9 @@ _OUTPUTS = ("output-dir", "out-dir", "save", "save-dir", "checkpoint-dir", "trai
 
 def check(reading: Reading, machine: Machine) -> list[Finding]:
     """Errors first. One mistake is reported once, however many commands it touches."""
-    found = list(check_exports(reading))
+    found = [*check_exports(reading), *check_line_breaks(reading.jobs)]
     for job in reading.jobs:
-        is_sure = reading.understood and any(job.weight for job in reading.jobs)
-        found += check_lost_arguments(job, "error" if is_sure else "warning")
+        found += check_tee(job, "error" if reading.understood else "warning")
     # An unknown program is checked too, unless it only stands beside one that is known.
     training = [job for job in reading.jobs if job.weight][:_MOST_JOBS]
     for job in training or reading.jobs[-1:]:

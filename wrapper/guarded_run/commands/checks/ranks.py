@@ -90,7 +90,7 @@ def _against_program(
     job: Job, launcher: Call, ranks: Ranks, machine: Machine, severity: Severity
 ) -> Iterator[Finding]:
     own = declared(job)
-    if own is None or (ranks.per_node == 1 and not own.certain):
+    if own is None or (not own.certain and (ranks.per_node == 1 or ranks.nodes != 1)):
         return
     name, word = _name(launcher), launcher.words[0]
     nodes = own.nodes or ranks.nodes or 1
