@@ -120,6 +120,12 @@ def test_the_declared_layout_is_restored():
     assert run.command == "mpirun --map-by ppr:4:node litgpt finetune_full m --devices=4 --num_nodes=2"
 
 
+def test_a_layout_that_the_program_printed_counts_as_declared():
+    run = Run("mpirun litgpt pretrain --config c.yaml")
+    run.fail("gpu-mapping", declared_devices="4", declared_nodes="2")
+    assert run.command == "mpirun --map-by ppr:4:node litgpt pretrain --config c.yaml"
+
+
 def test_an_undeclared_layout_is_only_suggested():
     proposal = Run("torchrun --nproc_per_node 8 t.py").fail("gpu-mapping", gpus="4")
     assert (proposal.corrects, proposal.suggested_command) == (False, "torchrun --nproc_per_node 4 t.py")
@@ -195,6 +201,8 @@ def test_an_unknown_model_s_micro_batch_needs_allow_tuning(command, script, afte
     [
         ("trl sft --per_device_train_batch_size 3", None, {}),
         ("trl sft --config missing.yaml --per_device_train_batch_size 4", None, {}),
+        ("python run_clm.py arguments.json", None, {}),
+        ("python t.py", "TrainingArguments('out')", {}),
         ("trl sft --auto_find_batch_size", None, {}),
         ("trl sft --deepspeed ds.json", None, {}),
         ("trl sft", None, {"gpu_shared": "1"}),

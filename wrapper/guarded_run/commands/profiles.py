@@ -40,7 +40,7 @@ class Profile(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     default_output: str | None = None
     checkpoints: Names = ()
     complete: Names = ()
-    run_folders: str | None = None
+    run_folders: Names = ()
     resume: str | None = None
     resume_value: str = "{checkpoint}"
     latest: Names = ()

@@ -8,7 +8,7 @@ from msgspec import Struct
 from guarded_run.causes import Cause
 from guarded_run.commands.draft import Draft
 from guarded_run.commands.launch import Edit
-from guarded_run.commands.layout import allocated, declared, job_ranks, visible_gpus
+from guarded_run.commands.layout import Declared, allocated, declared, job_ranks, visible_gpus
 from guarded_run.commands.rules import Rule
 from guarded_run.commands.trainer import Trainer
 from guarded_run.commands.tuning import NotEquivalent, fewer_workers, halve_micro_batch
@@ -78,20 +78,25 @@ def _facts(failure: Failure, draft: Draft) -> dict[str, str]:
     own = declared(draft.job) if draft.job else None
     facts = {"nodes": str(nodes or (own and own.nodes) or allocated(draft.variables, draft.files).nodes or 1)}
     facts |= failure.diagnosis.facts
-    return facts | {"started": str(int(failure.started))} | ({"nvlink": "1"} if failure.nvlink else {})
+    started = failure.started and "first_collective" not in facts
+    return facts | {"started": str(int(started))} | ({"nvlink": "1"} if failure.nvlink else {})
 
 
 def _layout(failure: Failure, draft: Draft, facts: Mapping[str, str]) -> Iterator[Remedy]:
     job = draft.job
     if job is None or job.launcher is None:
         return
-    ranks, own = job_ranks(job, draft.files), declared(job)
+    ranks, own = job_ranks(job, draft.files), declared(job) or _printed_layout(facts)
     gpus = number(facts.get("gpus")) or failure.gpus or visible_gpus(draft.variables)
     nodes = (own and own.nodes) or ranks.nodes or number(facts["nodes"]) or 1
     if own and gpus and own.per_node > gpus:
         reason = f"The program asks for {own.written}, but a node shows {gpus}: look for a missing GPU."
         yield Remedy("missing-gpu", reason)
-    elif own and ranks.per_node != own.per_node and (own.certain or (own.per_node > 1 and nodes == 1)):
+    elif (
+        own
+        and ranks.per_node != own.per_node
+        and (own.certain or (own.per_node > 1 and (own.nodes or nodes == 1)))
+    ):
         reason = f"the launcher's ranks did not match the program's {own.written}"
         yield Remedy("declared-layout", reason, [Edit("layout", str(nodes), str(own.per_node))])
     elif not own and gpus and (ranks.per_node is None or ranks.per_node > gpus):
@@ -99,6 +104,12 @@ def _layout(failure: Failure, draft: Draft, facts: Mapping[str, str]) -> Iterato
         yield Remedy(
             "one-rank-a-gpu", f"a node shows {gpus} GPUs", [Edit("layout", str(nodes), str(gpus))], needs
         )
+
+
+def _printed_layout(facts: Mapping[str, str]) -> Declared | None:
+    """A program that takes its layout from a file prints it as it starts."""
+    devices, nodes = number(facts.get("declared_devices")), number(facts.get("declared_nodes"))
+    return Declared(devices, nodes, f"devices: {devices}", certain=False) if devices and nodes else None
 
 
 def _expandable_segments(variables: Mapping[str, str], facts: Mapping[str, str]) -> Iterator[Remedy]:

@@ -45,8 +45,11 @@ class Trainer:
 
     @cached_property
     def config(self) -> dict[str, str] | None:
-        """Empty if the command names no file, and None if it names one that cannot be read."""
-        path = self.job.program.value(*self.profile.config)
+        """Empty if the command names no file, and None if it names one that the guard cannot use."""
+        program = self.job.program
+        if not program.options and program.words[-1].text.endswith((".json", ".yaml", ".yml")):
+            return None  # a script that takes all from one file accepts no option beside it
+        path = program.value(*self.profile.config)
         return read_config(self.job.path(path), self.files) if path else {}
 
     def matches(self) -> bool:
@@ -117,20 +120,15 @@ class Trainer:
         return None if value is None else Setting(name, value)
 
     def _default(self, name: str) -> Setting | None:
-        if (
-            self.config is None
-            or self.job.program.partial
-            or not (name in self.profile.defaults or self._source)
-        ):
+        if self.config is None or self.job.program.partial:
             return None
-        argument = self.script.declaring(name) if self.script else None
-        if argument and argument.default is not None:
-            return Setting(argument.spelling, argument.default)
-        if self.script and self.script.arguments and not argument and not self.profile.programs:
-            return None if "." not in name else self._profile_default(name)
-        return None if self.script and key_of(name) in self.script.overridden else self._profile_default(name)
-
-    def _profile_default(self, name: str) -> Setting | None:
+        if self.script:
+            argument = self.script.declaring(name)
+            if argument and argument.default is not None:
+                return Setting(argument.spelling, argument.default)
+            is_accepted = argument or self.profile.programs or "." in name
+            if not is_accepted or key_of(name) in self.script.overridden:
+                return None
         return Setting(name, self.profile.defaults[name]) if name in self.profile.defaults else None
 
     def _passed(self, parameter: str) -> Setting | None:

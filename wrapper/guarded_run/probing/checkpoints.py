@@ -14,7 +14,8 @@ from guarded_run.locations import RUNS_FOLDER
 
 _MOST_ENTRIES = 5000
 _DEEPEST_FOLDER = 3
-_LARGEST_JSON = 64 << 20
+_LARGEST_JSON = 1 << 20
+_LARGEST_HEADER = 8 << 20
 _ZIP_START, _ZIP_END, _ZIP_END_SIZE = b"PK\x03\x04", b"PK\x05\x06", 22
 _TENSOR_FILES = (
     ".pt",
@@ -123,9 +124,14 @@ def _is_whole(path: Path) -> bool:
         start = file.read(8)
         if path.suffix == ".json" and size < _LARGEST_JSON:
             json.loads(start + file.read())
+        elif path.suffix == ".json":
+            file.seek(size - 4)
+            return (
+                re.search(rb"(?:\S|\n)[]}]\s*\Z", file.read()) is not None
+            )  # indented, it closes an inner part
         elif path.suffix == ".safetensors":
             header = int.from_bytes(start, "little")
-            ends = re.findall(rb'"data_offsets": ?\[\d+, ?(\d+)\]', file.read(min(header, _LARGEST_JSON)))
+            ends = re.findall(rb'"data_offsets": ?\[\d+, ?(\d+)\]', file.read(min(header, _LARGEST_HEADER)))
             return size >= 8 + header + max(map(int, ends), default=0)
         elif start.startswith(_ZIP_START):  # as torch.save writes
             file.seek(max(size - _ZIP_END_SIZE, 0))

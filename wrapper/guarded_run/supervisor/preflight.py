@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from guarded_run.commands.checks.everything import check
 from guarded_run.commands.checks.findings import Finding, Machine
 from guarded_run.commands.command import Reading
@@ -35,5 +37,8 @@ def check_earlier_checkpoints(saved: SavedWork | None) -> list[Finding]:
 
 def launch_warnings(reading: Reading, saved: SavedWork | None) -> list[str]:
     """Without asking the GPU driver, which can take seconds."""
-    findings = check(reading, this_machine()) + check_earlier_checkpoints(saved)
+    here = this_machine()
+    if not any(job.launchers for job in reading.jobs):
+        here = replace(here, free_bytes=lambda path: None)  # a plain script may need no room at all
+    findings = check(reading, here) + check_earlier_checkpoints(saved)
     return [one.where + one.message for one in findings]

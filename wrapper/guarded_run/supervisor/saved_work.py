@@ -57,11 +57,14 @@ class SavedWork:
         highest = max(self.candidates(), key=lambda one: one.step, default=None)
         if highest is None or (self.is_whole(highest) and self.resuming.by_itself):
             return None
-        return None if highest == self.newest() else highest
+        newest = self.newest()
+        is_asked = self.resuming.by_itself or newest is not None
+        return highest if is_asked and highest != newest else None
 
     def _run_folders(self) -> list[str]:
-        pattern = self.trainer.profile.run_folders
-        return glob.glob(pattern, root_dir=self.folder) if pattern and self.folder else []
+        patterns = self.trainer.profile.run_folders if self.folder else ()
+        names = (name for pattern in patterns for name in glob.glob(pattern, root_dir=self.folder))
+        return list({name.removesuffix("/checkpoints") for name in names})
 
     def own_run_folders(self) -> list[str] | None:
         """Lightning makes a version_N at each start. None if there are more than this run can have made."""
