@@ -66,6 +66,8 @@ class RankSample(Struct, frozen=True, kw_only=True, omit_defaults=True):
     in_startup: bool = False
     uses_gpu: bool = False
     uses_nccl: bool = False
+    lags: bool = False  # NCCL says that it has launched fewer collectives than the others
+    collectives: dict[str, int] = {}  # launched in each process group, by PyTorch's flight recorder
     counters: Counters = Counters()
 
 
@@ -86,7 +88,6 @@ class NodeSample(Struct, frozen=True, kw_only=True, omit_defaults=True):
     launcher_stopped: bool = False
     gpus: tuple[GpuSample, ...] = ()  # those that the job uses
     rdma_bytes: int = 0
-    behind: tuple[int, ...] = ()  # ranks that NCCL reports to have launched fewer collectives
     cpu_seconds: float = 0.0  # what taking this sample cost
 
 

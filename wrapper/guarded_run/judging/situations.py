@@ -83,7 +83,7 @@ def assess(
         kind = Kind.BROKEN if signs.steps_begun and not on_gpus else Kind.DEADLOCKED
         reason = f"{who} exited, and the others wait in a collective"
         return Situation(kind, reason, gone[0] if len(gone) == 1 else None, on_gpus=on_gpus)
-    return _deadlocked(ranks, leaving, sample)._replace(on_gpus=on_gpus)
+    return _deadlocked(ranks, leaving)._replace(on_gpus=on_gpus)
 
 
 def _ranks(sample: Sample, opaque: Collection[Key]) -> list[_Rank]:
@@ -185,14 +185,23 @@ def _odd_one(suspects: Sequence[_Rank], ranks: Sequence[_Rank]) -> _Rank | None:
     return odd[0] if len(odd) == 1 else None
 
 
-def _deadlocked(ranks: Sequence[_Rank], leaving: Sequence[_Rank], sample: Sample) -> Situation:
+def _deadlocked(ranks: Sequence[_Rank], leaving: Sequence[_Rank]) -> Situation:
     if leaving:
         reason = f"{leaving[0]} is exiting, and others wait for it in a collective"
         return _blame(Kind.DEADLOCKED, reason, None if leaving[1:] else leaving[0])
     reason = "all ranks wait in collectives"
-    reported = {number for node in sample.nodes for number in node.behind}
-    if len(behind := [rank for rank in ranks if rank.sample.rank in reported]) == 1:
+    if len(behind := [rank for rank in ranks if rank.sample.lags] or _behind(ranks)) == 1:
         return _blame(Kind.DEADLOCKED, f"{reason}; {behind[0]} has launched fewer than the rest", behind[0])
     if odd := _odd_one(ranks, ranks):
         return _blame(Kind.DEADLOCKED, f"{reason}; {odd} alone is at {odd.sample.line}", odd)
     return Situation(Kind.DEADLOCKED, f"{reason}; which is at fault is not known")
+
+
+def _behind(ranks: Sequence[_Rank]) -> list[_Rank]:
+    most: dict[str, int] = {}
+    for rank in ranks:
+        for group, count in rank.sample.collectives.items():
+            most[group] = max(most.get(group, 0), count)
+    return [
+        rank for rank in ranks if any(count < most[group] for group, count in rank.sample.collectives.items())
+    ]

@@ -60,6 +60,8 @@ class WorkMeter:
                 found.extend(f"{name_of(rank)} {what}" for what in doing)
                 if _is_opaque(before, rank, change):
                     opaque.add(key)
+            elif rank.wait == "running" and rank.loop != "waiting":
+                opaque.add(key)
         self._digests = {key: self._digests[key] for key in ranks}
         self._last_at, self._ranks = now, ranks
         self._nodes = {node.host: node for node in sample.nodes}
@@ -154,4 +156,4 @@ def _is_opaque(before: RankSample, rank: RankSample, change: _Change) -> bool:
         return False
     if rank.wait == "event-loop":  # coroutines are on no stack
         return bool(change.rate("main_wakes"))
-    return "running" in (rank.wait, before.wait) or change.rate("main_seconds") >= _MAIN_THREAD_BUSY
+    return rank.wait == before.wait == "running" or change.rate("main_seconds") >= _MAIN_THREAD_BUSY

@@ -9,6 +9,7 @@ from collections.abc import Collection, Mapping, Sequence
 from msgspec.structs import replace
 
 from guarded_run.judging.samples import Counters
+from guarded_run.probing import sockets
 from guarded_run.probing.processes import Process
 from guarded_run.probing.sockets import Connection
 
@@ -47,8 +48,7 @@ def _shared(
     processes: Sequence[Process], helpers: Sequence[Process], connections: Mapping[str, Connection]
 ) -> Counters:
     io = {process: process.numbers("io") for process in processes}
-    names = {name for process in processes for name in process.open_files.values()}
-    own = [connections[name] for name in names if name in connections]
+    own = sockets.of(processes, connections)
     # A rank's reaped children are helpers that came and went between two looks.
     reaped = sum(process.reaped_seconds for process in processes if process not in helpers)
     return Counters(

@@ -43,13 +43,13 @@ def has_driver() -> bool:
     return True
 
 
-def readings(timeout: float = _ANSWER_SECONDS) -> list[Reading] | None:
+def readings(timeout: float = _ANSWER_SECONDS, since: float = 0.0) -> list[Reading] | None:
     """None without a driver, or if it gives no answer."""
     # A child that is stuck in the driver outlives SIGKILL. Never wait for it, and do not add another.
     _unanswered[:] = [child for child in _unanswered if child.poll() is None]
     if not has_driver() or _unanswered:
         return None
-    command = [sys.executable, "-P", str(Path(__file__).with_name("nvml.py"))]
+    command = [sys.executable, "-P", str(Path(__file__).with_name("nvml.py")), str(int(since * 1e6))]
     try:
         child = subprocess.Popen(
             command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
@@ -68,10 +68,12 @@ def inventory() -> Inventory | None:
     return None if found is None else Inventory(len(found), any(gpu.nvlink for gpu in found))
 
 
-def sample(job_pids: Collection[int]) -> tuple[GpuSample, ...]:
-    """In a container NVML gives the host's pids, and then any GPU in use may be ours."""
-    found = readings() or []
+def sample(job_pids: Collection[int], since: float, *, has_device: bool) -> tuple[GpuSample, ...]:
+    """In a container or under MPS, NVML names other pids than ours. Then any GPU in use may be the job's."""
+    found = readings(since=since) or []
     ours = [gpu for gpu in found if any(pid in job_pids for pid in gpu.pids)]
+    if has_device and not ours:
+        ours = [gpu for gpu in found if gpu.pids] or found
     return tuple(
         GpuSample(
             index=gpu.index,
@@ -80,7 +82,7 @@ def sample(job_pids: Collection[int]) -> tuple[GpuSample, ...]:
             nvlink_bytes=gpu.nvlink_bytes,
             pids=tuple(pid for pid in gpu.pids if pid in job_pids),
         )
-        for gpu in ours or [gpu for gpu in found if gpu.pids] or found
+        for gpu in ours
     )
 
 

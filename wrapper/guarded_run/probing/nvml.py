@@ -4,14 +4,12 @@ import contextlib
 import json
 import os
 import sys
-import time
 from collections.abc import Callable
 from typing import Any
 
 import pynvml
 
 _ALL_LINKS = 0xFFFFFFFF
-_RECENT_SECONDS = 10
 
 
 def _ask(function: Callable[..., Any], *arguments: object) -> Any:
@@ -24,9 +22,8 @@ def _ask(function: Callable[..., Any], *arguments: object) -> Any:
         return None
 
 
-def _memory_percent(handle: object, now: int | None) -> int | None:
-    """The highest of the last few seconds, or a glance could fall between two kernels."""
-    since = int((time.time() - _RECENT_SECONDS) * 1e6)
+def _memory_percent(handle: object, now: int | None, since: int) -> int | None:
+    """The highest since the last look, or a glance could fall between two kernels."""
     _, samples = _ask(pynvml.nvmlDeviceGetSamples, handle, pynvml.NVML_MEMORY_UTILIZATION_SAMPLES, since) or (
         0,
         [],
@@ -42,7 +39,7 @@ def _nvlink_bytes(handle: object) -> int | None:
     return 1024 * sum(kibibytes) if kibibytes else None
 
 
-def _read(index: int) -> dict[str, object]:
+def _read(index: int, since: int) -> dict[str, object]:
     handle = pynvml.nvmlDeviceGetHandleByIndex(index)
     rates = _ask(pynvml.nvmlDeviceGetUtilizationRates, handle)
     remapped = _ask(pynvml.nvmlDeviceGetRemappedRows, handle) or (0, 0, 0, 0)
@@ -50,7 +47,7 @@ def _read(index: int) -> dict[str, object]:
     links = range(pynvml.NVML_NVLINK_MAX_LINKS)
     return {
         "busy_percent": rates and rates.gpu,
-        "memory_percent": _memory_percent(handle, rates and rates.memory),
+        "memory_percent": _memory_percent(handle, rates and rates.memory, since),
         "nvlink_bytes": _nvlink_bytes(handle),
         "pids": [process.pid for process in _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or ()],
         "nvlink": any(_ask(pynvml.nvmlDeviceGetNvLinkState, handle, link) for link in links),
@@ -60,13 +57,14 @@ def _read(index: int) -> dict[str, object]:
     }
 
 
-def main() -> None:
+def main(since: int) -> None:
+    """`since` is in microseconds of the epoch."""
     pynvml.nvmlInit()
     readings = []
     for index in range(pynvml.nvmlDeviceGetCount()):
         with contextlib.suppress(pynvml.NVMLError_NoPermission):  # another job's GPU
             try:
-                readings.append({"index": index, **_read(index)})
+                readings.append({"index": index, **_read(index, since)})
             except (pynvml.NVMLError_GpuIsLost, pynvml.NVMLError_Unknown):
                 readings.append({"index": index, "lost": True})
     json.dump(readings, sys.stdout)
@@ -75,4 +73,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(int(sys.argv[1]))

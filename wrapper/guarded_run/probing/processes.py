@@ -8,7 +8,6 @@ from functools import cached_property
 from typing import NamedTuple
 
 _TICKS = os.sysconf("SC_CLK_TCK")
-_PYTHON = re.compile(r"(python|pypy)[0-9.]*[a-z]?( \(deleted\))?")
 # PyTorch and Gloo name the threads of a process group. A forked child does not inherit them.
 _GROUP_THREADS = ("pt_nccl", "pt_gloo", "gloo_")
 
@@ -70,7 +69,7 @@ class Process:
 
     @cached_property
     def is_python(self) -> bool:
-        return bool(_PYTHON.fullmatch(os.path.basename(self.link("exe"))))
+        return "python" in os.path.basename(self.link("exe"))
 
     @cached_property
     def threads(self) -> list[Thread]:
@@ -86,6 +85,15 @@ class Process:
     @cached_property
     def in_process_group(self) -> bool:
         return any(thread.name.startswith(_GROUP_THREADS) for thread in self.threads)
+
+    @cached_property
+    def uses_mpi(self) -> bool:
+        return "/libmpi" in self.read("maps")
+
+    @property
+    def uses_nccl(self) -> bool:
+        named = any(thread.name.startswith(("pt_nccl", "NCCL")) for thread in self.threads)
+        return named or "/dev/shm/nccl-" in self.read("maps")
 
     @cached_property
     def open_files(self) -> dict[int, str]:

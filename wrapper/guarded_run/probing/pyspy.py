@@ -64,7 +64,6 @@ _PROGRAM = _find_program()  # now, since sysconfig is not safe to start from sev
 
 def dump(pid: int, timeout: float) -> list[PythonThread] | str:
     """The threads with the main one first, or why there are none."""
-    why = UNREADABLE
     # A running process can change under the reader, most of all its locals.
     for options in (["--locals"], ["--locals"], []):
         command = [_PROGRAM, "dump", "--nonblocking", "--json", "--pid", str(pid), *options]
@@ -78,11 +77,12 @@ def dump(pid: int, timeout: float) -> list[PythonThread] | str:
             return f"py-spy did not start: {error.strerror}"
         if any(message in done.stderr for message in _REFUSED):
             return NO_ACCESS
-        why = NO_INTERPRETER if b"Failed to find a python interpreter" in done.stderr else UNREADABLE
+        if b"Failed to find a python interpreter" in done.stderr:
+            return NO_INTERPRETER
         try:
             threads = msgspec.json.decode(done.stdout, type=list[PythonThread])
         except msgspec.DecodeError:
             continue
         threads.reverse()  # the oldest is listed last
         return sorted(threads, key=lambda each: (each.os_thread_id != pid, each.thread_name != "MainThread"))
-    return why
+    return UNREADABLE

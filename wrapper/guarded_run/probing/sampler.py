@@ -4,141 +4,99 @@ import os
 import resource
 import socket
 import time
-from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from collections.abc import Collection, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from guarded_run.judging.samples import NodeSample, RankSample
-from guarded_run.probing import gpus, pyspy, sockets, sources, threads, waits
+from guarded_run.judging.samples import NodeSample, RankSample, Wait
+from guarded_run.probing import gpus, sockets, sources, threads, waits
+from guarded_run.probing.collectives import CollectiveCounts
 from guarded_run.probing.counters import helper_counters, rank_counters
 from guarded_run.probing.processes import Process
-from guarded_run.probing.pyspy import PythonThread
 from guarded_run.probing.ranks import RankProcess, is_launcher, job_forest, ranks_in
+from guarded_run.probing.sockets import Connection
+from guarded_run.probing.stack_reader import StackReader, python_tids
 
-_STACK_SECONDS = 5.0  # for all ranks together; those left over come first next time
-_GPU_DEVICES = ("/dev/nvidia", "/dev/kfd", "/dev/accel", "/dev/neuron", "/dev/dri/render")
-_TIME_UP = "there was no time to read its stack"
-
-
-class _Stacks(NamedTuple):
-    threads: list[PythonThread] | str
-    moved: object = None  # as long as this stays the same, so do the stacks
+_GPU_DEVICES = ("/dev/nvidia", "/dev/kfd", "/dev/accel", "/dev/vfio/", "/dev/neuron", "/dev/dri/render")
+_GPU_HISTORY = 60.0
 
 
 class Sampler:
     def __init__(self, tag: str, root_pid: int | None) -> None:
         self._tag, self._root_pid = tag, root_pid
-        self._stacks: dict[int, _Stacks] = {}
+        self._stacks = StackReader()
+        self._collectives = CollectiveCounts()
         self._spawners: set[int] = set()
         self._numbers: dict[int, int | None] = {}
-        self._has_read_a_stack = False
+        self._sampled_at = 0.0
         sources.forget()
 
     def sample(self) -> NodeSample:
-        spent = _cpu_seconds()
+        spent, now = _cpu_seconds(), time.time()
+        since = self._sampled_at if now - self._sampled_at < _GPU_HISTORY else now
+        self._sampled_at = now
         roots = job_forest(self._tag, self._root_pid)
-        everyone = [each for root in roots for each in (root, *root.descendants())]
-        ranks = self._ranks_with_stacks(roots)
-        connections = sockets.connections()
-        helpers = _helpers(ranks)
-        pids = {process.pid for process in everyone}
-        samples = [self._rank(rank, helpers[rank.pid], connections, pids) for rank in ranks]
-        taken = {rank.pid for rank in ranks} | {each.pid for own in helpers.values() for each in own}
-        others = [process for process in everyone if process.pid not in taken]
+        everyone = {each.pid: each for root in roots for each in (root, *root.descendants())}
+        ranks = self._find_ranks(roots)
+        connections, helpers = sockets.connections(), _helpers(ranks)
+        readings = gpus.sample(everyone, since, has_device=_has_open(everyone.values(), "/dev/nvidia"))
+        on_gpus = {pid for gpu in readings for pid in gpu.pids}
+        samples = [self._rank(rank, helpers[rank.pid], connections, everyone, on_gpus) for rank in ranks]
         if len(samples) == 1 and samples[0].rank is None and not samples[0].unseen:
             samples = [replace(samples[0], rank=0)]
-        devices = {name for process in everyone for name in process.open_files.values()}
+        samples = self._collectives.added(
+            samples, [rank.process for rank in ranks], readings, connections or {}
+        )
+        taken = {*helpers, *(each.pid for own in helpers.values() for each in own)}
+        others = [process for pid, process in everyone.items() if pid not in taken]
         return NodeSample(
             host=os.environ.get("SLURMD_NODENAME") or socket.gethostname(),
             ranks=tuple(samples),
             others=helper_counters(others, connections or {}),
-            launcher_stopped=any(
-                each.state in "Tt" and (is_launcher(each) or each.children) for each in others
-            ),
-            gpus=gpus.sample(pids) if any(name.startswith("/dev/nvidia") for name in devices) else (),
-            rdma_bytes=gpus.rdma_bytes()
-            if any(name.startswith("/dev/infiniband") for name in devices)
-            else 0,
+            launcher_stopped=any(each.state in "Tt" for each in others if each.children or is_launcher(each)),
+            gpus=readings,
+            rdma_bytes=gpus.rdma_bytes() if _has_open(everyone.values(), "/dev/infiniband") else 0,
             cpu_seconds=round(_cpu_seconds() - spent, 4),
         )
 
-    def _ranks_with_stacks(self, roots: list[Process]) -> list[RankProcess]:
-        deadline = time.monotonic() + _STACK_SECONDS
-        ranks = ranks_in(roots, self._root_pid, self._spawners)
-        self._read_stacks(ranks, deadline)
-        spawners = {
-            rank.pid
-            for rank in ranks
-            if not rank.process.in_process_group and threads.waits_for_workers(self._main(rank.pid))
-        }
-        if spawners - self._spawners:
-            self._spawners |= spawners
+    def _find_ranks(self, roots: list[Process]) -> list[RankProcess]:
+        """Only its stack shows that a process is the parent of the ranks, and not a rank with workers."""
+        while True:
             ranks = ranks_in(roots, self._root_pid, self._spawners)
-            self._read_stacks(ranks, deadline)
-        self._stacks = {rank.pid: self._stacks[rank.pid] for rank in ranks}
-        return ranks
-
-    def _read_stacks(self, ranks: list[RankProcess], deadline: float) -> None:
-        def read(process: Process) -> None:
-            left = deadline - time.monotonic()
-            moved = _movement(process, self._threads(process.pid))
-            if not process.is_python:
-                self._stacks[process.pid] = _Stacks("it is not a Python process")
-            elif left <= 0:
-                self._stacks[process.pid] = _Stacks(_TIME_UP)
-            elif moved is None or moved != self._stacks[process.pid].moved:
-                found = pyspy.dump(process.pid, max(left, 1))
-                self._has_read_a_stack |= not isinstance(found, str)
-                moved = None if isinstance(found, str) else _movement(process, found)
-                self._stacks[process.pid] = _Stacks(found, moved)
-
-        processes = sorted((rank.process for rank in ranks), key=lambda each: bool(self._threads(each.pid)))
-        with ThreadPoolExecutor(min(8, 1 + len(os.sched_getaffinity(0)))) as pool:
-            list(pool.map(read, processes))
-
-    def _threads(self, pid: int) -> list[PythonThread]:
-        found = self._stacks.get(pid, _Stacks([])).threads
-        return [] if isinstance(found, str) else found
-
-    def _main(self, pid: int) -> tuple[pyspy.Frame, ...]:
-        return found[0].frames if (found := self._threads(pid)) else ()
+            self._stacks.refresh([rank.process for rank in ranks])
+            spawners = {
+                rank.pid
+                for rank in ranks
+                if not (rank.process.in_process_group or rank.spawned or (rank.world_size or 1) > 1)
+                and threads.waits_for_workers(self._stacks.main(rank.pid))
+            }
+            if spawners <= self._spawners:
+                return ranks
+            self._spawners |= spawners
 
     def _rank(
         self,
         rank: RankProcess,
-        helpers: list[Process],
-        connections: Mapping[str, sockets.Connection] | None,
-        job_pids: set[int],
+        helpers: Sequence[Process],
+        connections: Mapping[str, Connection] | None,
+        job_pids: Collection[int],
+        on_gpus: Collection[int],
     ) -> RankSample:
-        process, found, main = rank.process, self._threads(rank.pid), self._main(rank.pid)
-        unseen = self._why_no_stack(process)
-        if unseen:
-            doing = threads.Activity(
-                waits.held(process, ()) or ("running" if process.state == "R" else "unknown")
-            )
-        else:
-            doing = threads.activity(process, found, job_pids)
-        if doing.delegated:
-            self._stacks[rank.pid] = _Stacks(found)
-        if doing.wait in ("lock", "pipe") and any(
-            thread.state == "D" for each in (process, *helpers) for thread in each.threads
-        ):
-            doing = doing._replace(wait="file")  # the loader waits for its storage
-        names = process.open_files.values()
-        remote = (
-            any(connections[name].may_reach_other_ranks for name in names if name in connections)
-            if connections
-            else False
+        process, found, main = rank.process, self._stacks.threads(rank.pid), self._stacks.main(rank.pid)
+        unseen = self._stacks.why_not(process)
+        doing = (
+            threads.activity_without_stack(process) if unseen else threads.activity(process, found, job_pids)
         )
+        if doing.delegated:
+            self._stacks.expire(rank.pid)
+        remote = any(each.may_reach_other_ranks for each in sockets.of([process], connections or {}))
         if any("/ray/" in frame.filename and frame.in_library for frame in main):
             unseen = "its work is done by Ray"
         elif rank.world_size is None and process.in_process_group and remote:
             unseen = "it works with processes on other hosts"
         elif connections is None and doing.wait in ("socket", "collective", "backward"):
             unseen = "this kernel does not report network traffic"
-        uses_gpu = any(name.startswith(_GPU_DEVICES) for name in names)
+        uses_gpu = rank.pid in on_gpus or _has_open([process], *_GPU_DEVICES)
         return RankSample(
             pid=rank.pid,
             rank=self._number(rank, remote),
@@ -146,7 +104,7 @@ class Sampler:
             world_size=rank.world_size or (threads.argument(main, "world_size") if rank.spawned else None),
             local_size=rank.local_size,
             launched=rank.launched or (rank.spawned and threads.is_torch_worker(main)),
-            wait=doing.wait,
+            wait=_passed_on(doing.wait, process, helpers, connections or {}),
             unseen=unseen,
             frames=doing.frames,
             line=doing.line,
@@ -156,31 +114,35 @@ class Sampler:
             failed=doing.wait == "exiting" and threads.has_failed(main),
             in_startup=waits.is_meeting(main),
             uses_gpu=uses_gpu,
-            uses_nccl=uses_gpu and _uses_nccl(process),
-            counters=rank_counters(process, helpers, connections or {}, _python_tids(found)),
+            uses_nccl=uses_gpu and process.uses_nccl,
+            counters=rank_counters(process, helpers, connections or {}, python_tids(found)),
         )
-
-    def _why_no_stack(self, process: Process) -> str:
-        found = self._stacks[process.pid].threads
-        # An interpreter that has shut down leaves none to find, and MPI_Finalize runs after that.
-        if found == pyspy.NO_INTERPRETER and (self._has_read_a_stack or "/libmpi" in process.read("maps")):
-            return ""
-        return found if isinstance(found, str) else ""
 
     def _number(self, rank: RankProcess, remote: bool) -> int | None:
         """A spawned worker was given its number as an argument. Birth order shifts when one ends."""
         if not rank.spawned:
             return rank.rank
-        main = self._main(rank.pid)
-        given = (
-            threads.argument(main, "i") if threads.is_torch_worker(main) else threads.argument(main, "rank")
-        )
+        main = self._stacks.main(rank.pid)
+        given = threads.argument(main, "i" if threads.is_torch_worker(main) else "rank")
         if given is not None:
             self._numbers[rank.pid] = given
         return None if remote else self._numbers.setdefault(rank.pid, rank.rank)
 
 
-def _helpers(ranks: list[RankProcess]) -> dict[int, list[Process]]:
+def _passed_on(
+    wait: Wait, rank: Process, helpers: Sequence[Process], connections: Mapping[str, Connection]
+) -> Wait:
+    """A rank that waits for its loader waits for whatever the loader does."""
+    if wait not in ("lock", "pipe"):
+        return wait
+    if any(thread.state == "D" for each in (rank, *helpers) for thread in each.threads):
+        return "file"
+    inherited = sockets.of([rank], connections)
+    asked = any(each.awaits_answer and each not in inherited for each in sockets.of(helpers, connections))
+    return "socket" if asked else wait
+
+
+def _helpers(ranks: Sequence[RankProcess]) -> dict[int, list[Process]]:
     pids = {rank.pid for rank in ranks}
     helpers = {}
     for rank in ranks:
@@ -190,25 +152,8 @@ def _helpers(ranks: list[RankProcess]) -> dict[int, list[Process]]:
     return helpers
 
 
-def _python_tids(found: list[PythonThread]) -> set[int]:
-    return {thread.os_thread_id for thread in found if thread.os_thread_id}
-
-
-def _movement(process: Process, found: list[PythonThread]) -> object:
-    """None if the stacks must be read again whatever has happened."""
-    if not found or process.state == "R" or not process.wakes:
-        return None
-    tids = _python_tids(found)
-    return (
-        process.started,
-        process.wakes,
-        [thread.seconds for thread in process.threads if thread.tid in tids],
-    )
-
-
-def _uses_nccl(process: Process) -> bool:
-    named = any(thread.name.startswith(("pt_nccl", "NCCL")) for thread in process.threads)
-    return named or "/dev/shm/nccl-" in process.read("maps")
+def _has_open(processes: Collection[Process], *prefixes: str) -> bool:
+    return any(name.startswith(prefixes) for process in processes for name in process.open_files.values())
 
 
 def _cpu_seconds() -> float:

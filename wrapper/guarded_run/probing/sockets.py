@@ -3,8 +3,10 @@
 import ipaddress
 import socket
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
+
+from guarded_run.probing.processes import Process
 
 _NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _DUMP_REQUEST, _INET_DIAG_INFO = 4, 20, 0x301, 2
 _LISTEN = 10
@@ -24,15 +26,27 @@ class Connection(NamedTuple):
     quiet_before_receiving_ms: int = 0
 
     @property
+    def host(self) -> str:
+        return str(_address(self.address))
+
+    @property
     def is_download(self) -> bool:
         """Data keeps coming though we ask for none. Telemetry and keep-alives go both ways."""
         return self.quiet_before_receiving_ms >= _UNASKED_MS and self.received > 2 * self.sent
 
     @property
+    def awaits_answer(self) -> bool:
+        return self.quiet_before_receiving_ms < 0
+
+    @property
     def may_reach_other_ranks(self) -> bool:
         if self.listening or self.peer == self.address or self.peer_port in _WEB_PORTS:
             return False
-        return not ipaddress.ip_address(self.peer.removeprefix(bytes(10) + b"\xff\xff")).is_loopback
+        return not _address(self.peer).is_loopback
+
+
+def _address(packed: bytes) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
+    return ipaddress.ip_address(packed.removeprefix(bytes(10) + b"\xff\xff"))
 
 
 def connections() -> dict[str, Connection] | None:
@@ -45,6 +59,11 @@ def connections() -> dict[str, Connection] | None:
             )
     except OSError:
         return None
+
+
+def of(processes: Iterable[Process], known: Mapping[str, Connection]) -> list[Connection]:
+    names = {name for process in processes for name in process.open_files.values()}
+    return [known[name] for name in names if name in known]
 
 
 def _dump(link: socket.socket, family: int) -> Iterator[bytes]:

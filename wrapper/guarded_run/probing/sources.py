@@ -91,7 +91,11 @@ def _loops(text: bytes) -> Iterator[Loop]:
         return
     functions = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)]
     in_functions = {node for function in functions for node in ast.walk(function)}
-    busy = {function.name for function in functions if not _only_waits(function, set(), set())}
+    busy = {
+        function.name
+        for function in functions
+        if not all(_only_waits(each, set(), set()) for each in function.body)
+    }
     idle = {function.name for function in functions} - busy
     for node in ast.walk(tree):
         if isinstance(node, ast.While | ast.For):
@@ -119,7 +123,8 @@ def _only_waits(tree: ast.AST, idle: set[str], busy: set[str]) -> bool:
         if isinstance(node, ast.Call):
             name = _called(node)
             known = name in idle or _IDLE_CALL.fullmatch(name) or _CLOCK.fullmatch(name)
-            if name in busy or not known:
+            from_module = ast.unparse(node.func).startswith(("time.", "os."))
+            if (name in busy and not from_module) or not known:
                 return False
         elif isinstance(node, ast.BinOp):
             if not (

@@ -52,6 +52,10 @@ def activity(process: Process, threads: Sequence[PythonThread], job_pids: Collec
     return Activity(wait, shown, str(own), digest(process, stacks), loop, bool(delegates))
 
 
+def activity_without_stack(process: Process) -> Activity:
+    return Activity(waits.held(process, ()) or ("running" if process.state == "R" else "unknown"))
+
+
 def _delegates(main: Sequence[Frame], others: Sequence[PythonThread]) -> list[PythonThread]:
     waiting = main[: len(main) - len(waits.without_waiting(main))]
     joined = {frame.local("self") for frame in waiting if frame.function == "join"} - {None}

@@ -47,16 +47,16 @@ _COLLECTIVE_FILE = re.compile(
     r"/torch/(distributed/(distributed_c10d|_functional_collectives|c10d_logger|utils)|nn/parallel/distributed)\.py$"
     r"|/(horovod|mpi4py)/|/deepspeed/comm/|/jax/experimental/multihost_utils\.py$"
 )
-_COLLECTIVE_LINE = re.compile(
-    r"\.(i?(barrier|bcast|all_?reduce|all_?gather|all_?to_?all|sendrecv|reduce_scatter)\w*|finalize)\("
-    r"|(comm|world|mpi|group|pg)\w*\.i?(s?send|recv|reduce|gather|scatter|broadcast|probe|split|wait)\w*\("
-    r"|(work|handle|req|async_op=True\))\w*(\[\w+\])?\.wait(all|any)?\(",
+_COLLECTIVE_LINE = re.compile(r"\.(barrier|broadcast|all_?(reduce|gather|to_?all)|reduce_scatter|wait)\w*\(")
+_MPI_LINE = re.compile(
+    r"(?<!np)(?<!numpy)(?<!torch)(?<!functools)\.i?(barrier|bcast|(all)?(reduce|gather)(_scatter|v)?|scatterv?"
+    r"|alltoall[vw]?|[sbr]?send|(send)?recv|m?probe|wait(all|any|some)?|fence|finalize)\(",
     re.IGNORECASE,
 )
 _MEETING = ("init_process_group", "_create_c10d_store", "_store_based_barrier", "_env_rendezvous_handler")
 _LOCK_LINE = re.compile(r"\.(acquire|get|join)\(|^\s*with ")
 _EXIT_FUNCTIONS = ("_shutdown", "_exit_function", "_python_exit", "_run_finalizers")
-_FIRST_FRAMES = ("<module>", "_run_module_as_main")
+_FIRST_FRAMES = ("<module>", "_run_module_as_main", "_bootstrap")  # the last: forked from a thread
 
 
 def without_waiting(frames: Sequence[Frame]) -> Sequence[Frame]:
@@ -77,7 +77,7 @@ def is_exiting(frames: Sequence[Frame]) -> bool:
     """The program has ended, and its interpreter joins threads or runs exit handlers."""
     return (
         not frames
-        or frames[-1].name not in _FIRST_FRAMES
+        or frames[-1].function not in _FIRST_FRAMES
         or any(frame.function in _EXIT_FUNCTIONS and _WAITING_FILE.search(frame.filename) for frame in frames)
     )
 
@@ -99,12 +99,12 @@ def wait_of(process: Process, tid: int, frames: Sequence[Frame], job_pids: Colle
     top = frames[0]
     line = "" if top.in_library else source_of(top, process).line(top.line).partition("#")[0]
     waiting_files = " ".join(frame.filename for frame in frames[: len(frames) - len(without_waiting(frames))])
-    if _COLLECTIVE_FILE.search(top.filename) and not running:
+    if not running and (_COLLECTIVE_FILE.search(top.filename) or is_meeting(frames)):
         return "collective"
-    if is_meeting(frames) and not running:
+    # CUDA and MPI spin while they wait, or doze.
+    if running and top.filename.endswith("/distributed_c10d.py"):
         return "collective"
-    # MPI and CUDA spin while they wait.
-    if _COLLECTIVE_LINE.search(line) or (top.filename.endswith("/distributed_c10d.py") and running):
+    if (running or call in ("sleep", "futex")) and _MPI_LINE.search(line) and process.uses_mpi:
         return "collective"
     if running:
         return "running"
@@ -125,6 +125,10 @@ def wait_of(process: Process, tid: int, frames: Sequence[Frame], job_pids: Colle
     if call == "futex":
         if top.in_library and top.function in ("_engine_run_backward", "backward"):
             return "backward"
+        if process.in_process_group and (
+            "/torch/distributed/" in top.filename or _COLLECTIVE_LINE.search(line)
+        ):
+            return "collective"
         return "lock" if waiting_files or _LOCK_LINE.search(line) else "native-lock"
     return "unknown"
 
