@@ -1,7 +1,8 @@
 """One attempt's output, read as it comes: its progress, its alarms and in the end its diagnosis."""
 
 import re
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
+from itertools import chain, islice
 
 from msgspec import structs
 
@@ -11,18 +12,19 @@ from guarded_run.judging.findings import Alarm, Diagnosis, Evidence, Progress, S
 from guarded_run.judging.incidents import Incident, Strength
 from guarded_run.judging.progress import ProgressTracker
 from guarded_run.judging.verdicts import Verdict
-from guarded_run.reading.counters import CounterReader, Kind
+from guarded_run.reading.counters import CounterReader
+from guarded_run.reading.forms import Kind
 from guarded_run.reading.lines import LineBuffer, text_of
 from guarded_run.reading.origins import Layout, Origin, global_rank
 from guarded_run.reading.rules import Hit, Mark, Rule, Rulebook, is_excepted
+from guarded_run.reading.scanner import Scan
 
 _ALARMS = 6
 _REST = 0.1  # seconds; an unfinished line that is younger may be half written
-_WINDOW = 2048
+_ENDING = 2048  # bytes kept of the last lines
 # Every counter line is read, up to these allowances. In a flood beyond them, only the newest ones are.
 _LINES_AT_ONCE = 10_000
 _LINES_A_SECOND = 500
-_LINES_IN_A_FLOOD = 3
 _ANYWHERE = Origin()
 _UNDECLARED = Layout()
 
@@ -48,7 +50,8 @@ class Account:
         self._errors = ErrorReader(rulebook)
         self._at_prompt = False
         self._allowance, self._allowance_at = float(_LINES_AT_ONCE), 0.0
-        self._ending: tuple[Hashable, bytes] = (None, b"")
+        self._ending: tuple[Hashable, bytes, int] = (None, b"", 0)
+        self._is_stopping = False
 
     @property
     def progress(self) -> Progress:
@@ -80,6 +83,10 @@ class Account:
         for source, state in self._sources.items():
             if state.buffer.unfinished:
                 self.feed(source, b"\n", now)
+
+    def stopping(self) -> None:
+        """The guard begins to end the job for a reason of its own, so later errors explain nothing."""
+        self._is_stopping = self._errors.ledger.is_closed = True
 
     def signs(self) -> Signs:
         progress = self.progress
@@ -138,59 +145,36 @@ class Account:
         )
 
     def _last_lines(self) -> list[Evidence]:
-        source, ending = self._ending
+        source, ending, count = self._ending
         if not ending:
             return []
         name = source if isinstance(source, str) else None
         lines = ending.split(b"\n")[1:]  # the first may be cut
-        first = self._sources[source].lines - len(lines) + 2
+        first = count - len(lines) + 2
         texts = (text_of(line.rstrip(b"\r").rpartition(b"\r")[2]) for line in lines)
         return [Evidence(first + number, text, name) for number, text in enumerate(texts) if text][-3:]
 
     def _read_block(self, source: Hashable, state: _Source, raw: bytes, now: float) -> None:
-        block = (
-            raw.replace(b"\r", b"\n") if b"\r" in raw else raw
-        )  # same offsets; lines are numbered in `raw`
-        position, first_line = 0, state.lines + 1
-        line, numbered_to = first_line, 0
-        for start, hits in self._lines_of_note(block):
+        block = raw.replace(b"\r", b"\n")  # the offsets stay; lines are numbered in `raw`
+        scan = Scan(self._rulebook, block, self.facts)
+        position = 0
+        for start, end, hits in chain(scan.lines(), [(len(block), 0, [])]):
             if start > position:
+                between = raw[position:start]
                 if self._errors.tracebacks.open:
-                    line += raw.count(b"\n", numbered_to, position)
-                    numbered_to = position
-                    self._follow_tracebacks(source, state, raw[position:start], line, now)
-                self._read_counters(source, block, position, start, now)
+                    self._errors.follow(between, Place(source, state.origin, state.lines + 1, now))
+                if scan.has_counters:
+                    self._read_counters(source, block, position, start, now)
+                state.lines += between.count(b"\n")
             if hits:
-                position = block.index(b"\n", start) + 1
-                line += raw.count(b"\n", numbered_to, start)
-                numbered_to = start
-                self._read_line(block[start : position - 1], hits, Place(source, state.origin, line, now))
-        state.lines += len(raw) - len(raw.replace(b"\n", b""))  # several times quicker than count()
-        if len(raw) > _WINDOW or not raw.isspace() or self._ending[0] == source:
+                self._read_line(
+                    block[start : end - 1], hits, Place(source, state.origin, state.lines + 1, now)
+                )
+                state.lines += raw[end - 1 : end] == b"\n"
+                position = end
+        if not self._is_stopping and (self._ending[0] == source or not raw.isspace()):
             before = self._ending[1] if self._ending[0] == source else b"\n"
-            self._ending = (source, (before + raw[-_WINDOW:])[-_WINDOW:])
-
-    def _lines_of_note(self, block: bytes) -> list[tuple[int, list[Hit]]]:
-        """The start of each line that a rule or mark matches, and last the block's end."""
-        found: dict[int, list[Hit]] = {len(block): []}
-        for hit in self._rulebook.matching(block):
-            is_fact = isinstance(hit.entry, Mark) and hit.entry.kind == "fact"
-            if is_fact and hit.entry.name in self.facts:
-                continue
-            for start in hit.pattern.line_starts(block):
-                found.setdefault(start, []).append(hit)
-                if is_fact and not hit.entry.unless:
-                    break
-        return sorted(found.items())
-
-    def _follow_tracebacks(self, source: Hashable, state: _Source, raw: bytes, line: int, now: float) -> None:
-        errors = self._errors
-        for text in raw.splitlines(keepends=True):
-            if errors.read(text.rstrip(b"\r\n"), (), Place(source, state.origin, line, now)):
-                self._at_prompt = False
-            if not errors.tracebacks.open:
-                return
-            line += text.endswith(b"\n")
+            self._ending = (source, (before + raw[-_ENDING:])[-_ENDING:], state.lines)
 
     def _read_line(self, line: bytes, hits: Sequence[Hit], place: Place) -> None:
         # A bar often stands before the message on its line, and is the older of the two.
@@ -198,9 +182,8 @@ class Account:
         if (not is_error or b"%|" in line) and self._counters.may_count(line):
             self._count(place.source, line, place.at)
         incident = self._errors.read(line, hits, place)
-        if incident and "BdbQuit" in incident.message:
+        if incident and incident.strength >= Strength.UNCAUGHT:
             self._at_prompt = False
-            return
         done = set()
         for hit in hits:
             mark = hit.entry
@@ -229,29 +212,24 @@ class Account:
             self._at_prompt = True
 
     def _read_counters(self, source: Hashable, block: bytes, start: int, end: int, now: float) -> None:
-        wanted = max(_LINES_IN_A_FLOOD, int(self._allowance))
-        lines = []
-        for line in self._counter_lines_backwards(block, start, end):
-            lines.append(line)
-            if len(lines) >= wanted:
+        older = self._counters.lines_backwards(block, start, end)
+        wanted = max(Strength.FATAL if self._errors.ledger else 1, int(self._allowance))
+        lines = list(islice(older, wanted))
+        if len(lines) == wanted:
+            anchor = self._tracker.anchor
+            if self.progress.first_step is None and any(map(self._may_be_step, lines)):
+                lines += older  # the first step must be exact
+            elif anchor and anchor not in lines[0] and (at := block.rfind(anchor, start, end)) >= 0:
                 # The training step may stand further back, behind an evaluation.
-                anchor = self._tracker.anchor
-                if anchor and not any(anchor in newer for newer in lines):
-                    if (at := block.rfind(anchor, start, end)) >= 0:
-                        lines.append(block[block.rfind(b"\n", 0, at) + 1 : block.index(b"\n", at)])
-                break
+                line = block[block.rfind(b"\n", 0, at) + 1 : block.index(b"\n", at)]
+                lines += [line] if line not in lines else []
         self._allowance = max(0.0, self._allowance - len(lines))
         for line in reversed(lines):
             self._count(source, line, now)
 
-    def _counter_lines_backwards(self, block: bytes, start: int, end: int) -> Iterator[bytes]:
-        size = _WINDOW // 2
-        while end > start:
-            cut = max(start, block.rfind(b"\n", start, max(start, end - size)) + 1)
-            window = block[cut:end]
-            if self._counters.may_count(window):
-                yield from filter(self._counters.may_count, reversed(window.split(b"\n")))
-            end, size = cut, min(2 * size, 16 * _WINDOW)
+    def _may_be_step(self, line: bytes) -> bool:
+        reading = self._counters.read(line)
+        return reading is not None and reading.form.kind >= Kind.PLAIN
 
     def _count(self, source: Hashable, line: bytes, now: float) -> None:
         reading = self._counters.read(line)

@@ -17,6 +17,7 @@ from guarded_run.reading.lines import text_of
 from guarded_run.reading.origins import Layout, Speaker, global_rank
 
 _MOST_GROUPS = 5
+_FEW_RANKS = 4
 _NAN_LOSSES = 2
 _BUFFERED_ADVANCES = 12  # output that was written before an error can arrive after it
 # Whoever reports these was only waiting for the culprit.
@@ -123,7 +124,11 @@ def _after_verdict(case: Case, verdict: Verdict) -> Diagnosis:
     telling = [i for i in case.incidents if i.strength is Strength.PRINTED and not i.is_exception]
     incidents = case.incidents if firm or verdict.state == "broken" else telling
     root = root_of(incidents, case.rank_of) if verdict.cause is Cause.STALL or firm else None
-    if root is not None and root.cause is not Cause.CANCELLED:
+    if (
+        root
+        and root.cause is not Cause.CANCELLED
+        and (root.rule.role == "cause" or verdict.state == "broken")
+    ):
         found = _from_incident(case, root, incidents)
         if found.rank is None and verdict.rank is not None:
             found = structs.replace(found, rank=verdict.rank, host=verdict.host)
@@ -134,7 +139,6 @@ def _after_verdict(case: Case, verdict: Verdict) -> Diagnosis:
         rank=verdict.rank,
         host=verdict.host,
         evidence=tuple(case.last_lines[-2:]),
-        groups=verdict.stacks,
     )
 
 
@@ -218,14 +222,27 @@ def _culprit(case: Case, root: Incident, incidents: Sequence[Incident]) -> tuple
     if root.exit_code is not None or len(ranks) == 1:
         rank = case.rank_of(root.speaker) if len(ranks) > 1 else next(iter(ranks), first_to_die)
     else:
-        # Of several ranks with one error, none is the culprit unless the launcher saw it fail first.
-        rank = first_to_die if not ranks or first_to_die in ranks else None
+        rank = first_to_die if not ranks or first_to_die in ranks else _first_of_few(case, root, ranks)
+    if first_to_die is not None and _is_quoted_in_report(root, deaths):
+        rank = first_to_die
     known = [*root.speakers, *case.identities.values(), *(s for i in incidents for s in i.speakers)]
     if rank is not None:
         hosts = {next((s.host for s in known if s.host and case.rank_of(s) == rank), root.speaker.host)}
     else:
         hosts = {speaker.host for speaker in root.speakers}
     return rank, hosts.pop() if len(hosts) == 1 else None
+
+
+def _first_of_few(case: Case, root: Incident, ranks: Sequence[int]) -> int | None:
+    """An error that many ranks share has no culprit."""
+    known = (rank for speaker in root.speakers if (rank := case.rank_of(speaker)) is not None)
+    return next(known, None) if len(ranks) <= _FEW_RANKS else None
+
+
+def _is_quoted_in_report(root: Incident, deaths: Sequence[Incident]) -> bool:
+    """Then torchrun knows whose error came first, even if that rank's own output is not shown."""
+    reports = [i for i in deaths if i.rule.name == "torchrun-report" and i.source == root.source]
+    return len(reports) == 1 and reports[0].count == 1 and root.line < reports[0].line < root.last_line
 
 
 def _ranks(case: Case, incident: Incident) -> list[int]:

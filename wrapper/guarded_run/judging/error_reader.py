@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from guarded_run.causes import Cause
 from guarded_run.judging.incidents import EXCEPTION, Incident, Ledger, Strength
@@ -44,12 +44,27 @@ class ErrorReader:
         self._last_error.clear()
         self._stopped_by_launcher.clear()
 
+    def follow(self, lines: bytes, first: Place) -> None:
+        """Takes lines that no rule matches, while tracebacks are open."""
+        number, source, tracebacks = first.line, first.source, self.tracebacks
+        for raw in lines.splitlines(keepends=True):
+            speaker, message = split_prefix(line := raw.rstrip(b"\r\n"))
+            if traceback := tracebacks.follow((source, speaker), message):
+                self._read(line, (), structs.replace(first, line=number), traceback)
+            if not tracebacks.open:
+                return
+            number += raw[-1] == ord("\n")
+
     def read(self, line: bytes, hits: Sequence[Hit], place: Place) -> Incident | None:
         speaker, message = split_prefix(line)
+        traceback = self.tracebacks.follow((place.source, speaker), message) if self.tracebacks.open else None
+        return self._read(line, hits, place, traceback)
+
+    def _read(
+        self, line: bytes, hits: Sequence[Hit], place: Place, traceback: Traceback | None
+    ) -> Incident | None:
+        speaker, message = split_prefix(line)
         who = (place.source, speaker)
-        traceback = self.tracebacks.follow(who, message) if self.tracebacks.open else None
-        if not hits and traceback is None:
-            return None
         is_exception = traceback is not None
         for hit in hits:
             if isinstance(mark := hit.entry, Mark) and not is_excepted(mark, line):
@@ -137,7 +152,7 @@ def _incident(rule: Rule, groups: dict[str, str], line: bytes, place: Place) -> 
     for field in ("rank", "local_rank", "task"):
         if (digits := groups.get(field, "")).isascii() and digits.isdigit() and len(digits) < 8:
             speaker = speaker._replace(**{field: int(digits)})  # type: ignore[arg-type]
-    if "host" in groups:
+    if groups.get("host", "localhost") != "localhost":
         speaker = speaker._replace(host=groups["host"][:255])
     exit_code = exit_code_in(groups)
     is_open = exit_code is not None and rule.cause is Cause.UNKNOWN

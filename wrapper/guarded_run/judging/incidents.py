@@ -8,7 +8,7 @@ from enum import IntEnum
 from msgspec import Struct
 
 from guarded_run.causes import Cause
-from guarded_run.reading.counters import Kind
+from guarded_run.reading.forms import Kind
 from guarded_run.reading.origins import Speaker
 from guarded_run.reading.rules import Rule
 
@@ -65,7 +65,11 @@ class Ledger:
         self._live: dict[str, Incident] = {}
         self._for_rule: dict[str, int] = {}
         self._speakers = 0
+        self.is_closed = False
         self.outlived: deque[Incident] = deque(maxlen=8)
+
+    def __len__(self) -> int:
+        return len(self._live)
 
     @property
     def live(self) -> list[Incident]:
@@ -73,6 +77,8 @@ class Ledger:
 
     def add(self, new: Incident) -> Incident:
         """Returns the incident that stands for `new` from now on."""
+        if self.is_closed and new.rule.level != "outside":
+            return new
         new.signature = signature_of(new.rule, new.message, new.exit_code)
         old = self._live.get(new.signature)
         if old and (old.advances or old.strength < new.strength):
@@ -103,7 +109,7 @@ class Ledger:
             self._remove(incident)
 
     def advance(self, kind: Kind, source: Hashable, now: float) -> None:
-        for incident in self.live:
+        for incident in self.live if not self.is_closed else ():
             # Of two files that are read one after the other, neither is the later one.
             if incident.source != source and now <= incident.at:
                 continue
@@ -121,7 +127,7 @@ class Ledger:
 
     def finish(self) -> None:
         """Training is complete, so whatever did not end a process was outlived."""
-        for incident in self.live:
+        for incident in self.live if not self.is_closed else ():
             if incident.strength < Strength.FATAL:
                 self._outlive(incident)
 

@@ -6,7 +6,8 @@ from collections.abc import Hashable
 from msgspec import Struct
 
 from guarded_run.judging.findings import Progress
-from guarded_run.reading.counters import Kind, Reading
+from guarded_run.reading.counters import Reading
+from guarded_run.reading.forms import Kind
 
 _MOST_COUNTERS = 30_000
 _MOST_IN_A_SOURCE = 64
@@ -61,13 +62,13 @@ class ProgressTracker:
         if reading.value is None:
             return self._take_loss(reading, now)
         counter = self._counter(source, reading)
-        if reading.kind is Kind.EPOCH:
+        if reading.form.kind is Kind.EPOCH:
             self._epoch = reading.value
         epoch = self._epoch if reading.epoch is None else reading.epoch
         is_new = counter.value < 0
         self._compare_with_main(counter, reading.value)
         advanced = self._move(counter, reading.value, epoch, now)
-        is_sure = reading.is_sure or counter.advances > 0
+        is_sure = reading.form.is_sure or counter.advances > 0
         if is_new:
             advanced = (
                 is_sure and counter.kind is not Kind.CHORE and (reading.value > 0 or not counter.is_bar)
@@ -112,25 +113,27 @@ class ProgressTracker:
             self._counters.clear()
             self._count = 0
         counters = self._counters.setdefault(source, {})
-        family = min(reading.kind, Kind.PLAIN) if reading.is_bar else reading.kind  # a bar gains its loss later
-        key = (family, reading.name, reading.total, reading.is_bar)
+        family = (
+            min(reading.form.kind, Kind.PLAIN) if reading.form.is_bar else reading.form.kind
+        )  # a bar gains its loss later
+        key = (family, reading.form.name, reading.total, reading.form.is_bar)
         counter = counters.pop(key, None)
         if counter is None:
             counter = _Counter(
-                kind=reading.kind,
-                name=reading.name,
+                kind=reading.form.kind,
+                name=reading.form.name,
                 total=reading.total,
-                is_bar=reading.is_bar,
+                is_bar=reading.form.is_bar,
                 anchor=reading.anchor,
             )
-            if reading.kind is Kind.PLAIN and reading.total and reading.total == self._planned_steps:
+            if reading.form.kind is Kind.PLAIN and reading.total and reading.total == self._planned_steps:
                 counter.kind, counter.spans_run = Kind.STEP_WITH_LOSS, True
             if len(counters) >= _MOST_IN_A_SOURCE:
                 del counters[next(key for key, old in counters.items() if old is not self._main)]
             else:
                 self._count += 1
         counters[key] = counter  # last, as the most recently used
-        counter.kind = max(counter.kind, reading.kind)
+        counter.kind = max(counter.kind, reading.form.kind)
         return counter
 
     def _move(self, counter: _Counter, value: int, epoch: int | None, now: float) -> bool:
@@ -225,17 +228,22 @@ class ProgressTracker:
 
     def _take_loss(self, reading: Reading, now: float) -> Kind | None:
         main = self._main
-        if main and main.kind is Kind.PLAIN:
+        if main and main.kind is Kind.PLAIN and not main.is_complete:
             main.kind = Kind.STEP_WITH_LOSS
-        if main and main.is_bar and not main.name and reading.name == b"trainer":
-            main.spans_run = True  # Hugging Face's Trainer draws one bar for the whole run
+        if main and main.is_bar and not main.name and reading.form.name == b"trainer":
+            main.kind, main.spans_run = (
+                Kind.STEP_WITH_LOSS,
+                True,
+            )  # Hugging Face's Trainer draws one bar for the whole run
             self.progress.is_global = self._is_global(main)
-        self._note_loss(reading.loss)
-        is_first = reading.name not in self._last_loss
-        changed = reading.loss is None or self._last_loss.get(reading.name) != reading.loss
-        self._last_loss[reading.name] = reading.loss
-        if not changed or (is_first and reading.name == b"loss"):
+        if len(self._last_loss) > _MOST_IN_A_SOURCE:
+            self._last_loss.clear()
+        is_first = reading.form.name not in self._last_loss
+        changed = reading.loss is None or self._last_loss.get(reading.form.name) != reading.loss
+        self._last_loss[reading.form.name] = reading.loss
+        if not changed or (is_first and reading.form.name not in (b"trainer", b"custom")):
             return None
+        self._note_loss(reading.loss)
         self.progress.has_counter = self.steps_begun = True
         self._advanced(now)
         if main is None:

@@ -161,6 +161,8 @@ def _without_clear_cause(
     incidents: Sequence[Incident], crashes: Sequence[Incident], rank_of: RankOf
 ) -> Incident | None:
     errors = [i for i in incidents if i.strength > Strength.WARNING and i.rule.role == "consequence"]
+    # Had the job been cancelled first, the caller would have said so: this is a launcher cleaning up.
+    errors = [i for i in errors if i.cause is not Cause.CANCELLED] or errors
     complaints = [i for i in errors if i.exit_code is None and i.cause is not Cause.UNKNOWN]
     warnings = [i for i in incidents if i.strength is Strength.WARNING and i.rule.role == "cause"]
     if crashes:

@@ -1,6 +1,6 @@
 """RE2 over raw bytes. It runs in linear time, so no pattern can hang the guard."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cache, cached_property
 from typing import Any
 
@@ -67,14 +67,6 @@ class Pattern:
 
     def occurs_in(self, text: bytes) -> bool:
         return bool(self._alone.matching(text))
-
-    def line_starts(self, block: bytes) -> Iterator[int]:
-        """Where each line with a match starts. `block` ends in a line feed."""
-        position = 0
-        while position < len(block) and (found := self._compiled.search(block, position)):
-            start = found.start()
-            yield block.rfind(b"\n", 0, start) + 1
-            position = block.find(b"\n", start) + 1 or len(block)
 
     def groups(self, line: bytes) -> dict[str, str]:
         """The named groups that took part. In a pattern without names, the first group is called "1"."""

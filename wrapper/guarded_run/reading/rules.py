@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from guarded_run.causes import Cause
 from guarded_run.errors import UsageError
+from guarded_run.reading.counters import SIGNS_OF_A_COUNTER
 from guarded_run.reading.patterns import Pattern, PatternSet
 
 MOST_USER_PATTERNS = 500
@@ -35,7 +36,9 @@ class Rule(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 class Mark(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """A line that is no error. For a fact, `name` gets the group `value`, or else `value`."""
 
-    kind: Literal["fact", "checkpoint", "resume", "finished", "training", "prompt", "report", "traceback"]
+    kind: Literal[
+        "fact", "counter", "checkpoint", "resume", "finished", "training", "prompt", "report", "traceback"
+    ]
     match: str | tuple[str, ...]
     name: str = ""
     value: str = "1"
@@ -87,7 +90,7 @@ def built_in_rules() -> tuple[Rule, ...]:
 
 @cache
 def _built_in_index() -> Index:
-    return Index([*_read("marks").marks, *built_in_rules()])
+    return Index([Mark(kind="counter", match=SIGNS_OF_A_COUNTER), *_read("marks").marks, *built_in_rules()])
 
 
 @cache

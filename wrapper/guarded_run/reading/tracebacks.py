@@ -31,6 +31,11 @@ def _shared(frame: bytes) -> bytes:
     return frame
 
 
+@lru_cache(maxsize=2048)
+def _is_own(frame: bytes) -> bool:
+    return not re.search(rb'-packages/|/lib/python|"<|/bin/', frame)
+
+
 def names_exception(message: bytes) -> bool:
     return re.match(_EXCEPTION, message) is not None
 
@@ -59,6 +64,8 @@ class Tracebacks:
 
     def follow(self, who: Hashable, message: bytes) -> Traceback | None:
         """Takes any line while tracebacks are open. Returns the one that this line ends."""
+        if not message:
+            return None
         traceback = self.open.get(who)
         self._lines_left -= 1
         if self._lines_left < 0:
@@ -85,7 +92,7 @@ def _add_frame(traceback: Traceback, frame: bytes) -> None:
     traceback.indented = True
     if not traceback.frames or traceback.waiting > 1:
         traceback.from_top |= any(sign in frame for sign in _OUTERMOST) or frame.endswith(b", in")
-    if b"-packages/" not in frame and b"/lib/python" not in frame and not re.search(rb'"<|/bin/', frame):
+    if _is_own(frame):
         traceback.own_frame = frame
     traceback.frames.append(frame)
     if len(traceback.frames) > _FRAMES_KEPT:
