@@ -2,16 +2,22 @@
 
 import contextlib
 import os
+import sys
 import time
 from pathlib import Path
 from typing import Any
 
 import msgspec
-import structlog
-from structlog.typing import EventDict
 
 from guarded_run.records.files import open_for_append
 from guarded_run.records.redaction import Redactor
+
+# structlog loads rich if it is installed, for a renderer that we do not use: 40 ms and 8 MB.
+_had_rich = sys.modules.setdefault("rich", None) is not None  # type: ignore[arg-type]
+import structlog  # noqa: E402
+
+if not _had_rich:
+    del sys.modules["rich"]
 
 
 class _Appender:
@@ -32,7 +38,7 @@ class _Appender:
 def open_journal(path: Path, redactor: Redactor) -> structlog.BoundLogger:
     """Write with `.msg(event, **fields)`. A row that the disk refuses is dropped."""
 
-    def render(_logger: Any, _method: str, event: EventDict) -> bytes:
+    def render(_logger: Any, _method: str, event: structlog.typing.EventDict) -> bytes:
         return msgspec.json.encode(redactor.data({"event": event.pop("event"), "time": time.time(), **event}))
 
     return structlog.BoundLogger(_Appender(path), [render], {})

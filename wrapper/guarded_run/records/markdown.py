@@ -44,7 +44,9 @@ def render(summary: Summary) -> str:
     for correction in corrections:
         lines += ["", ("Taken back: " if correction.taken_back else "") + _text(correction.reason)]
         lines += _block(map(_short, correction.diff), "diff")
-    todo = [*(attempts[-1].advice if attempts else ()), *summary.notes[-5:]]
+    if summary.notes:
+        lines += ["", "## Notes", "", *(f"- {_text(note)}" for note in summary.notes[-5:])]
+    todo = attempts[-1].advice if attempts else []
     if todo or summary.next_command:
         lines += ["", "## What to do next", *[""] * bool(todo), *(f"- {_text(item)}" for item in todo)]
     if summary.next_command:
@@ -59,10 +61,11 @@ def _table(attempts: Sequence[Attempt], now: float) -> list[str]:
         rows.append(f"| 1 to {len(attempts) - _ATTEMPTS_SHOWN} | | | see summary.json | | |")
     for attempt in attempts[-_ATTEMPTS_SHOWN:]:
         failed = attempt.cause is not Cause.NONE
+        total = f" of {attempt.total_steps}" if attempt.total_steps else ""
         cells = (
             attempt.number,
             format_duration((attempt.ended_at or now) - attempt.started_at),
-            " of ".join(str(step) for step in (attempt.last_step, attempt.total_steps) if step is not None),
+            "" if attempt.last_step is None else f"{attempt.last_step}{total}",
             attempt.cause if failed else "",
             _text(where(attempt)) if failed and (attempt.host or attempt.rank is not None) else "",
             attempt.action or "running",

@@ -19,8 +19,8 @@ _SECRET_NAME = (
 )
 _HARMLESS_NAME = (
     r"(?i)(?:^|[-_.])(?:[be]o[sdt]|pad|unk|sep|cls|mask|stop|start|end|special|image|video|audio|per|next|new"
-    r"|last|first|placeholder|initializer|instance|class|max|num|unexpected)[-_]?token(?:[-_]?id)?$"
-    r"|^(?:old)?pwd$|token[-_]?id$"
+    r"|last|first|placeholder|modifier|initializer|instance|class|max|num|unexpected)[-_]?token(?:[-_]?id)?$"
+    r"|^(?:old|--)?pwd$|token[-_]?id$"
 )
 _VALUE = r"""(?P<value>"[^"\n]+"|'[^'\n]+'|[^\s"',;&|)}\]]+)"""
 _NAMED = (

@@ -49,6 +49,8 @@ class Aftermath:
         if live.job.start_error:
             return Plan("stop", "the command could not be started")
         has_failed = diagnosis.cause not in (Cause.NONE, Cause.CANCELLED)
+        if has_failed and (run.relauncher.newest_checkpoint() or 0) > attempt.started_at:
+            attempt.checkpointed = True
         proposal = run.relauncher.propose(diagnosis, run.attempts) if has_failed else Proposal()
         attempt.advice += proposal.advice
         plan = await self._choose(live, diagnosis, proposal)

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from guarded_run.cluster.this_node import ThisNode
 
 _TICK = 0.25
+_TEARDOWN = 10.0
 _CHORES_EVERY = 0.9
 
 
@@ -51,7 +52,8 @@ class LiveAttempt:
         self._lookout = Lookout(run, lambda: self._node)
         self.timekeeper = Timekeeper(run)
         self._bugs_before = run.announcer.bugs
-        self._death_weighed = False
+        self._death_told = anyio.Event()
+        self._judge_after = 0.0
         self._ended = anyio.Event()
         self.account = self._listener.account
         self.ending = Ending("job")
@@ -88,6 +90,7 @@ class LiveAttempt:
                 self._start(tasks, "tailing files", self._listener.follow_files)
                 tasks.start_soon(self._await_exit)
                 tasks.start_soon(self._await_signal)
+                self._start(tasks, "weighing a rank's death", self._await_death)
                 self._start(tasks, "watching the other nodes", self._await_follower)
                 self._start(tasks, "watching the job", partial(self._tick_forever, tasks))
                 await self._ended.wait()
@@ -116,6 +119,8 @@ class LiveAttempt:
             return
         if ending.by == "guard" and ending.headline:
             self._run.announcer.say(f"{ending.headline}; stopping the job")
+        if ending.verdict or (ending.by == "guard" and ending.cause):
+            self.account.stopping()  # what our own signals provoke is no evidence
         self.ending = ending
         self._ended.set()
 
@@ -176,11 +181,16 @@ class LiveAttempt:
         self._end(self._tracker.trouble(self.account.progress))
         if self.account.progress.first_step is not None:
             self._listener.is_urgent = False
-        is_doomed = self._run.described.ends_with_a_rank and any(a.death for a in self.account.signs().alarms)
-        if is_doomed and not self._death_weighed and not self._run.settings.observe:
-            self._death_weighed = True
+        if not self._death_told.is_set() and any(alarm.death for alarm in self.account.signs().alarms):
+            self._death_told.set()
+
+    async def _await_death(self) -> None:
+        """A doomed launcher's teardown is skipped, unless its exit code is to be the run's."""
+        await self._death_told.wait()
+        self._judge_after = self._clock.now() + _TEARDOWN
+        if self._run.described.ends_with_a_rank and not self._run.settings.observe:
+            await self._listener.catch_up(self.job.relay)
             self._tracker.update(self.account.progress)
-            # Where no restart follows, the launcher is left to end by itself, with its own exit code.
             if self._would_restart(self):
                 self._end(Ending("guard"))
 
@@ -206,7 +216,7 @@ class LiveAttempt:
     async def _judge(self, now: float, tasks: TaskGroup) -> None:
         signs = self.account.signs()
         self._run.interruptions.at_prompt = signs.at_prompt
-        if verdict := self._lookout.look(now, signs, tasks):
+        if (verdict := self._lookout.look(now, signs, tasks)) and now >= self._judge_after:
             await self._listener.catch_up(self.job.relay)
             if self.account.signs().advanced_at == signs.advanced_at:
                 self._run.recorder.log("verdict", at=now, verdict=verdict)

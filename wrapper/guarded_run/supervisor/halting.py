@@ -1,8 +1,8 @@
 """Stops an attempt's processes on every node, as gently as its ending calls for."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import anyio
 from anyio.to_thread import run_sync
@@ -69,7 +69,7 @@ class Halt:
         return unconfirmed
 
     async def _everywhere(
-        self, here: Callable[[Grace], None], there: Callable[[Grace], Awaitable[None]]
+        self, here: Callable[[Grace], None], there: Callable[[Grace], Coroutine[Any, Any, None]]
     ) -> None:
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(there, self._grace())

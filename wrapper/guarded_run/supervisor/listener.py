@@ -13,7 +13,7 @@ from guarded_run.judging.account import Account
 from guarded_run.probing.job_environment import progress_file
 from guarded_run.process.relay import Relay
 from guarded_run.process.tail import Tail
-from guarded_run.reading.origins import Origin
+from guarded_run.reading.origins import Origin, Speaker, global_rank
 from guarded_run.records.output import OutputCopies
 from guarded_run.supervisor.clock import AttemptClock
 from guarded_run.supervisor.run import Run
@@ -52,7 +52,8 @@ class Listener:
 
     def _read(self, source: Hashable, data: bytes, origin: Origin) -> None:
         with self._run.announcer.contained("reading the output"):
-            self._copies.write(source, data, origin.rank)
+            speaker = Speaker(origin.rank, origin.local_rank)
+            self._copies.write(source, data, global_rank(speaker, self._run.described.layout))
             self.account.feed(source, data, self._clock.now(), origin)
             self._on_read()
 

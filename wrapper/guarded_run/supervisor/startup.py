@@ -159,11 +159,7 @@ def _open_records(
     lost_host, summary.guard = summary.guard.host if summary.guard else None, this_guard()
     if summary.attempts and (last := summary.attempts[-1]).action is None:
         if last.ended_by is None:
-            last.ended_by, last.cause, last.headline = (
-                "lost",
-                Cause.UNKNOWN,
-                "its guard ended without a last word",
-            )
+            _explain_loss(last, lost_host, scheduler)
         last.action, last.ended_at = "requeue", last.ended_at or summary.updated_at
     state = replace(
         claim.state or RunState(command=command),

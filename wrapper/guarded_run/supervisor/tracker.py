@@ -60,8 +60,6 @@ class Tracker:
             recorder.log(
                 "progress", step=progress.step, total=progress.total, loss=progress.loss, rate=progress.rate
             )
-        if final and (self._run.relauncher.newest_checkpoint() or 0) > attempt.started_at:
-            attempt.checkpointed = True
 
     def keep_current(self, progress: Progress) -> None:
         run, now = self._run, time.monotonic()
