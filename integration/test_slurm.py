@@ -16,6 +16,7 @@ QUICK = f"python {TRAIN} --no-torch --out out"
 LONG = f"{QUICK} --steps 100000 --step-time 0.2"
 # Trains until the test creates the file `enough`, so a loaded machine cannot make it end too soon.
 UNTIL_ENOUGH = f"sh -c '[ -e enough ] && exec {QUICK} --steps 1; exec {LONG}'"
+LAB_SIZE = ("--gpus-per-node=0", "--mem=100", "--cpus-per-task=1")
 
 
 def causes(job):
@@ -279,12 +280,20 @@ def test_without_scontrol_the_job_script_requeues_on_75(slurm):
     launch = re.search(r"(?m)^apptainer .*$", script)[0]
     bare = f"PATH={Path(sys.executable).parent}"  # as in a container
     stand_in = f"env {bare} guarded-run --resumable --walltime 12s -- {QUICK} --steps 20 --step-time 0.5"
-    job = slurm.submit(
-        script.replace(launch, stand_in), "--gpus-per-node=0", "--mem=100", "--cpus-per-task=1"
-    )
+    job = slurm.submit(script.replace(launch, stand_in), *LAB_SIZE)
     assert job.wait() == "COMPLETED"
     assert job.restarts >= 1
     assert causes(job) == ["walltime"] * job.restarts + ["none"]
+
+
+@pytest.mark.parametrize(
+    "template", ["slurm.sbatch", pytest.param("slurm-nodes.sbatch", marks=pytest.mark.long)]
+)
+def test_the_templates_run(slurm, template):
+    script = (ROOT / "config" / template).read_text().replace("--nproc-per-node 4", "--nproc-per-node 1")
+    script = script.replace(" train.py\n", f" {TRAIN} --no-torch --out out\n")
+    job = slurm.submit(script, *LAB_SIZE)
+    assert (job.wait(), causes(job)) == ("COMPLETED", ["none"])
 
 
 def test_a_healthy_job_hardly_troubles_the_controller(slurm):

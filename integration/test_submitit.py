@@ -4,9 +4,11 @@ import json
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 
 import cloudpickle
+import psutil
 import pytest
 import submitit
 from submitit.core.utils import FailedJobError
@@ -39,7 +41,7 @@ def executor(monkeypatch, tmp_path):
 
 def finished(job):
     """The lab has no sacct, without which submitit would wait for ever on a job that left no result."""
-    wait_until(job.done, 220, lambda: f"{job.stdout()}\n{job.stderr()}"[-8000:])
+    wait_until(job.done, 220, lambda: f"{job.stdout()}"[-500:] + f"{job.stderr()}"[-5000:])
     return job
 
 
@@ -66,8 +68,8 @@ def test_a_job_longer_than_its_limit_returns_its_summary(slurm, executor, tmp_pa
 
 
 def test_the_local_executor_continues_a_job_too(executor):
-    command = GuardedCommand([*QUICK, "--steps=40", "--step-time=0.5"], resumable=True)
-    summary = finished(executor(timeout_min=0.4).submit(command)).result()
+    command = GuardedCommand([*QUICK, "--steps=70", "--step-time=0.5"], resumable=True)
+    summary = finished(executor(timeout_min=1).submit(command)).result()
     assert len(summary.attempts) > 1
     assert causes(summary) == ["walltime"] * (len(summary.attempts) - 1) + ["none"]
     assert summary.attempts[-1].resumed
@@ -93,8 +95,6 @@ def test_one_task_of_a_map_is_requeued_alone(slurm, executor, tmp_path):
 
 def count(steps, *, fail_with=None):
     """Its last task fails once."""
-    import time
-
     task = submitit.JobEnvironment()
     for step in range(1, steps + 1):
         print(f"step {step}/{steps} loss 1.0")
@@ -133,8 +133,6 @@ class Counter(submitit.helpers.Checkpointable):
     step = 0
 
     def __call__(self, name):
-        import time
-
         started_at = self.step
         while not started_at:
             self.step += 1
@@ -154,8 +152,6 @@ def test_a_checkpointable_keeps_its_state_over_a_preemption(slurm, private_slurm
     elif lab:
         lab.run("scancel", "--signal=USR2", job.job_id)
     else:
-        import psutil
-
         (task,) = psutil.Process(int(job.job_id)).children()
         task.send_signal(signal.SIGUSR2)
     name, started_at = finished(job).result()

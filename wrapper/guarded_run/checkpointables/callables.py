@@ -6,7 +6,7 @@ import signal
 import sys
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 import cloudpickle
 from submitit.helpers import Checkpointable
@@ -81,10 +81,8 @@ class GuardedFunction(Checkpointable, Generic[Result]):
             task.supervise([sys.executable, "-Pm", function.__name__, name])
             if saving:
                 saving.state.unlink(missing_ok=True)
-            if not os.fstat(returned.fileno()).st_size:
-                raise RuntimeError(f"{name} ended its process instead of returning")
-            result: Result = pickle.load(returned)
-            return result
+            # A script's `main` often ends in sys.exit(0).
+            return cast(Result, pickle.load(returned) if os.fstat(returned.fileno()).st_size else None)
 
 
 def _path_of(fd: int) -> str:

@@ -4,6 +4,7 @@ import os
 import pickle
 import signal
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ import cloudpickle
 from guarded_run.records.files import replace_file
 
 CALL_VARIABLE = "SUBMITIT_GUARDED_CALL"
+_GUARD_DECIDES_WITHIN = 10.0
 
 
 class Saving(NamedTuple):
@@ -33,12 +35,22 @@ def _save_when_asked(saving: Saving, fn: object, args: Any, kwargs: Any) -> None
     # submitit's contract is that `checkpoint` interrupts the function, so this handler has to do the work.
     def save(*_: object) -> None:
         if saving.is_saver and checkpoint and os.getpid() == own_pid:
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            signal.signal(saving.number, signal.SIG_IGN)
             delayed = checkpoint(*args, **kwargs)
             call = delayed and (delayed.function, delayed.args, delayed.kwargs)
             replace_file(saving.state, cloudpickle.dumps(call), durable=True)
             sys.exit(0)
 
+    def await_request(*_: object) -> None:
+        """A preemption's TERM comes at once, before the guard knows whether to ask for a checkpoint."""
+        if os.getpid() == own_pid:
+            time.sleep(_GUARD_DECIDES_WITHIN)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGTERM)
+
     signal.signal(saving.number, save)
+    signal.signal(signal.SIGTERM, await_request)
 
 
 def main() -> None:
