@@ -20,7 +20,7 @@ import psutil
 from guarded_run.causes import Cause
 from guarded_run.errors import EXIT_RUN_AGAIN
 from guarded_run.schedulers.calls import call
-from guarded_run.schedulers.condor_ads import OVER_MEMORY, OVER_TIME, Ad, avoiding, more_memory
+from guarded_run.schedulers.condor_ads import Ad, avoiding, more_memory
 from guarded_run.schedulers.protocol import (
     Allocation,
     Changes,
@@ -30,7 +30,6 @@ from guarded_run.schedulers.protocol import (
     SchedulerError,
 )
 
-_REMOVED, _HELD = 3, 5
 _MOVE_MARK = ".guarded-run-moves"
 # CERN's names for run time limits.
 _FLAVOURS = {
@@ -58,7 +57,6 @@ class Condor(Scheduler):
         self._has_sandbox = self._in_scratch(Path(environ.get("_CONDOR_JOB_IWD", ".")))
         # A checkpoint of the whole sandbox holds the ads too, and they overwrite those of a later start.
         self._is_stale = self._has_sandbox and Path(self._job.text("Iwd") or "").name != self._scratch.name
-        self._slot_mark = str(os.stat(self._ad_path).st_ctime_ns)  # new with each sandbox
         self.job_id: str = f"{self._job.number('ClusterId')}.{self._job.number('ProcId')}"
         self.restarts = (self._job.number("NumJobStarts") or 0) + self._is_stale
 
@@ -80,15 +78,8 @@ class Condor(Scheduler):
 
     def why_signalled(self) -> Interruption:
         """A vacate, a hold and condor_rm look alike, and no exit code can change what follows any of them."""
-        job = self._queued()
-        if job.number("JobStatus") == _REMOVED:
-            return Interruption(Cause.CANCELLED)
-        if job.number("JobStatus") == _HELD:
-            if job.number("HoldReasonSubCode") == OVER_MEMORY:
-                return Interruption(Cause.HOST_OOM, comes_back=True)
-            if job.number("HoldReasonCode") in OVER_TIME:
-                return Interruption(Cause.WALLTIME, comes_back=True)
-        return Interruption(Cause.PREEMPTED, comes_back=True)
+        cause = self._queued().cause or Cause.PREEMPTED
+        return Interruption(cause, comes_back=cause is not Cause.CANCELLED)
 
     def requeue_obstacle(self, run_dir: Path, cause: Cause, changes: Changes) -> str | None:
         try:
@@ -106,7 +97,7 @@ class Condor(Scheduler):
             changed += diff
         if moves and code != EXIT_RUN_AGAIN:
             try:
-                (self._scratch / _MOVE_MARK).write_text(self._slot_mark)
+                (self._scratch / _MOVE_MARK).write_bytes(os.fsencode(self._slot_mark))
             except OSError as error:
                 raise SchedulerError(f"cannot write in the sandbox: {error.strerror}") from None
         note = "HTCondor will match the job anew" if moves else "a checkpoint exit starts the time limit anew"
@@ -119,7 +110,7 @@ class Condor(Scheduler):
         """The start and the end of each. Only "execute" starts anew with a checkpoint exit."""
         job, limits = self._job, {}
         matched = job.number("JobCurrentStartDate")
-        started = float(matched) if matched and not self._is_stale else int(self._slot_mark) / 1e9
+        started = float(matched) if matched and not self._is_stale else self._sandbox_made_at()
         flavour = _FLAVOURS.get(job.text("JobFlavour") or "")
         if whole := list(
             filter(None, [job.number("AllowedJobDuration"), job.number("MaxRuntime") or flavour])
@@ -128,6 +119,17 @@ class Condor(Scheduler):
         if seconds := job.number("AllowedExecuteDuration"):
             limits["execute"] = self._executing_since, self._executing_since + seconds
         return limits
+
+    def _sandbox_made_at(self) -> float:
+        """The machine's ad is written once; the job's is touched at each checkpoint exit."""
+        with suppress(OSError):
+            return os.stat(self._environ.get("_CONDOR_MACHINE_AD", "")).st_ctime
+        return self._executing_since
+
+    @property
+    def _slot_mark(self) -> str:
+        """Differs in the sandbox that a checkpoint is restored to."""
+        return f"{os.uname().nodename} {self._scratch} {self._scratch.stat().st_ino}"
 
     @cached_property
     def _executing_since(self) -> float:
@@ -146,7 +148,7 @@ class Condor(Scheduler):
     @cached_property
     def _is_moving(self) -> bool:
         with suppress(OSError):
-            return (self._scratch / _MOVE_MARK).read_bytes() == self._slot_mark.encode()
+            return (self._scratch / _MOVE_MARK).read_bytes() == os.fsencode(self._slot_mark)
         return False
 
     def _route(self, run_dir: Path, cause: Cause) -> tuple[int, bool]:

@@ -5,11 +5,14 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from guarded_run.causes import Cause
 from guarded_run.errors import EXIT_RUN_AGAIN
 from guarded_run.schedulers.protocol import SchedulerError
 
-OVER_MEMORY = 102  # a hold's subcode; its code differs from site to site
-OVER_TIME = (46, 47)  # the hold codes of allowed_job_duration and allowed_execute_duration
+REMOVED, COMPLETED, HELD = 3, 4, 5  # values of JobStatus
+
+_OVER_MEMORY = 102  # a hold's subcode; its code differs from site to site
+_OVER_TIME = (46, 47)  # the hold codes of allowed_job_duration and allowed_execute_duration
 
 _HOST = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*")
 _LARGEST_FILE = 4 << 20
@@ -48,6 +51,15 @@ class Ad:
     def files(self, name: str) -> list[str] | None:
         listed = self.text(name)
         return None if listed is None else [path.strip() for path in listed.split(",") if path.strip()]
+
+    @property
+    def cause(self) -> Cause | None:
+        """Why a job was taken off its machine, as far as the queue tells."""
+        if self.number("JobStatus") != HELD:
+            return Cause.CANCELLED if self.number("JobStatus") == REMOVED else None
+        if self.number("HoldReasonSubCode") == _OVER_MEMORY:
+            return Cause.HOST_OOM
+        return Cause.WALLTIME if self.number("HoldReasonCode") in _OVER_TIME else None
 
     @property
     def reruns_on_75(self) -> bool:

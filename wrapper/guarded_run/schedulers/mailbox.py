@@ -17,6 +17,7 @@ CONDOR_ATTRIBUTE = "GuardedRunMailbox"
 
 class Announcement(msgspec.Struct, frozen=True, kw_only=True):
     run_dir: str
+    pid: int  # the guard's: a later one in the same folder belongs to some other job
     node_memory: int  # MiB
     log: str | None = None  # the scheduler's file for standard error
     log_start: int = 0  # what lies before is an earlier job's
@@ -36,6 +37,7 @@ def announce(environ: Mapping[str, str], run_dir: Path) -> None:
             stderr = os.fstat(2)
             announcement = Announcement(
                 run_dir=os.path.abspath(run_dir),
+                pid=os.getpid(),
                 node_memory=node_memory(),
                 log=os.readlink("/proc/self/fd/2") if stat.S_ISREG(stderr.st_mode) else None,
                 log_start=stderr.st_size,
@@ -49,6 +51,12 @@ def collect(mailbox: str, task: str) -> Announcement | None:
         return msgspec.convert(json.loads(_slot(mailbox, task).read_bytes()), Announcement)
     except (FileNotFoundError, ValueError):
         return None
+
+
+def announced_tasks(mailbox: str) -> set[str]:
+    with suppress(OSError):
+        return {name[5:-5] for name in os.listdir(mailbox) if name.startswith("task-")}
+    return set()
 
 
 def node_memory() -> int:

@@ -25,10 +25,11 @@ from guarded_run.schedulers.protocol import (
     Scheduler,
     SchedulerError,
 )
-from guarded_run.schedulers.queue import RUN_DIR_VARIABLE, Order
+from guarded_run.schedulers.queue import CONTINUES_VARIABLE, Order
 
 AFTER_VARIABLE = "GUARDED_RUN_AFTER"
 _CLOCKS_DIFFER_BY = 2.0
+_SEARCH_PATHS = ("PATH", "LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONPATH")
 _CANCELLED = Requeued(exit_code=143, cancelled=True)
 
 
@@ -122,7 +123,10 @@ class Pbs(Scheduler):
         if not slots or not shutil.which("pbsdsh", path=self._environ.get("PATH")):
             return None
         indices = " ".join(str(slots.index(node)) for node in dict.fromkeys(slots))
-        return ["/bin/sh", "-c", f'for i in {indices}; do pbsdsh -n "$i" -- "$@" & done; wait', "sh", *argv]
+        loop = f'for i in {indices}; do pbsdsh -n "$i" -- /usr/bin/env "$@" & done; wait'
+        # A task gets nothing of what the script has set up, and a Python from a module needs these.
+        needed = [f"{name}={self._environ[name]}" for name in _SEARCH_PATHS if name in self._environ]
+        return ["/bin/sh", "-c", loop, "sh", *needed, *argv]
 
     def _read(self, tries: int = 1) -> PbsJob | None:
         with suppress(SchedulerError):
@@ -174,7 +178,7 @@ class Pbs(Scheduler):
             request = Request(
                 [*request.options, ("-W", f"depend=afterany:{self.job_id}")], request.directives
             )
-        ours = {RUN_DIR_VARIABLE: os.path.abspath(run_dir), AFTER_VARIABLE: self.job_id}
+        ours = {CONTINUES_VARIABLE: os.path.abspath(run_dir), AFTER_VARIABLE: self.job_id}
         # By name only: the values stay out of the command line, and need no quoting.
         theirs = (name for name in job.variables if name not in ours and not name.startswith("PBS_O_"))
         request = request.with_option("-v", ",".join(theirs) if request.value("-V") is None else "")
@@ -192,7 +196,11 @@ class Pbs(Scheduler):
         """As qsub had it, and not as the script has since changed it."""
         variables = {name: str(value) for name, value in job.variables.items()}
         basics = {n.removeprefix("PBS_O_"): v for n, v in variables.items() if n.startswith("PBS_O_")}
-        env = {name: basics[name] for name in ("HOME", "LOGNAME", "LANG", "SHELL", "TZ") if name in basics}
+        env = {
+            name: value
+            for name, value in basics.items()
+            if name in ("HOME", "LOGNAME", "LANG", "SHELL", "TZ")
+        }
         env |= {name: value for name, value in variables.items() if not name.startswith("PBS_O_")}
         for name, value in self._environ.items():
             if name.startswith(("PBS_CONF", "PBS_SERVER", "PBS_DEFAULT", "PBS_EXEC", "KRB5")):

@@ -17,7 +17,7 @@ from guarded_run.schedulers.pbs_request import (
     words_of,
 )
 from guarded_run.schedulers.protocol import SchedulerError
-from guarded_run.schedulers.queue import RUN_DIR_VARIABLE, Job, Order, Queue, Sequel, Submission
+from guarded_run.schedulers.queue import CONTINUES_VARIABLE, Job, Order, Queue, Sequel, Submission
 
 _MOST_IDS = 20_000  # they must fit on one command line
 
@@ -60,7 +60,7 @@ class PbsQueue(Queue):
         variables = {
             mailbox.VARIABLE: submission.mailbox,
             TOKEN_VARIABLE: sequel.token,
-            RUN_DIR_VARIABLE: sequel.run_dir,
+            CONTINUES_VARIABLE: sequel.run_dir,
         }
         argv = request.exporting(variables).argv(submission.script)
         return Order(argv=argv, variables=variables, options=words_of(request.options), changed=changed)

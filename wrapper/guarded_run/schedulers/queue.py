@@ -9,7 +9,7 @@ from msgspec import Struct
 from guarded_run.causes import Cause
 from guarded_run.schedulers.protocol import Changes
 
-RUN_DIR_VARIABLE = "GUARDED_RUN_RUN_DIR"
+CONTINUES_VARIABLE = "GUARDED_RUN_CONTINUES"  # the run folder that a job with a new id goes on in
 
 
 class Submission(Struct, frozen=True, kw_only=True):
@@ -33,6 +33,8 @@ class Job(Struct, frozen=True, kw_only=True):
     token: str | None = None
     order: float = 0  # greater for a job that was submitted later
     ended: bool = False  # it will not run again unless somebody acts
+    lingers: bool = False  # though ended, it stays in the queue, where its user may start it again
+    episode: str = ""  # tells the ends of a lingering job apart
     state: str = ""  # in the scheduler's own words
     cause: Cause | None = None  # where the scheduler itself ended it
     host: str | None = None  # where its script ran
@@ -46,6 +48,7 @@ class Sequel(Struct, frozen=True, kw_only=True):
     token: str
     run_dir: str
     changes: Changes
+    must_move: bool = False  # it is of no use on the first of the excluded nodes
     node_memory: int  # MiB
 
 
@@ -54,6 +57,7 @@ class Order(Struct, frozen=True, kw_only=True):
 
     argv: tuple[str, ...]
     variables: dict[str, str] = {}  # laid over the submission's environment
+    batch: str | None = None  # where the command revives a job, and prints no id
     options: tuple[str, ...] = ()  # they replace the submission's for the job after this one
     changed: tuple[str, ...] = ()  # diff lines
     notes: tuple[str, ...] = ()
