@@ -99,6 +99,11 @@ def test_a_long_run_is_repeated_only_if_it_resumes():
     assert actions(failed("stall", stepping=601, resumed=True)) == ["restart"]
 
 
+def test_one_long_saved_epoch_is_much_to_lose():
+    epoch = failed("stall", 1, first_step_at=3600.0, last_step_at=3600.0, checkpointed=True)
+    assert actions(epoch) == ["stop"]
+
+
 def test_without_a_counter_run_time_is_at_stake_unless_it_never_started():
     assert actions(failed("stall", None, stepping=700)) == ["stop"]
     assert actions(failed("stall", None, stepping=700, in_startup=True)) == ["restart"]

@@ -12,7 +12,15 @@ NOT_KNOWN_TO_RESUME = "the command is not known to continue from a checkpoint (i
 def stepping_time(attempt: Attempt) -> float:
     if attempt.first_step_at is None or attempt.last_step_at is None:
         return 0.0
-    return attempt.last_step_at - attempt.first_step_at
+    span = attempt.last_step_at - attempt.first_step_at
+    if not attempt.first_step:
+        return span
+    # The first step was work too, and where a step is an epoch it may be most of it.
+    later_steps = (attempt.last_step or 0) - attempt.first_step
+    until_first = attempt.first_step_at - attempt.started_at
+    return span + (
+        min(span / later_steps, until_first) if later_steps > 0 else until_first * attempt.checkpointed
+    )
 
 
 def work_at_stake(attempts: Sequence[Attempt], now: float) -> float:

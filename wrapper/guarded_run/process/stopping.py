@@ -1,6 +1,7 @@
 """Ends processes quickly, but never in the middle of a checkpoint. Everything here blocks."""
 
 import contextlib
+import re
 import signal
 import time
 from collections.abc import Callable
@@ -15,9 +16,23 @@ Find = Callable[[], list[psutil.Process]]
 _POLL = 0.02
 _SAVING_BYTES_PER_SECOND = 200_000  # logs and telemetry stay far below
 _SAVE_PAUSE = 2.0  # a save may rest this long between writes
+_NEXT_FILE = 0.5  # and this long between files
 _BUSY_CORES = 0.2
 _KILL_WAIT = 30.0  # a process stuck in a driver may never go
-_SAVE_NAMES = (".pt", ".pth", ".ckpt", ".safetensors", ".distcp", ".npz", ".pkl", ".h5", ".tmp", ".part")
+_SAVE_NAMES = (
+    ".pt",
+    ".pth",
+    ".ckpt",
+    ".safetensors",
+    ".distcp",
+    ".npz",
+    ".pkl",
+    ".h5",
+    ".tmp",
+    ".part",
+    ".bin",
+)
+_LOG_NAMES = re.compile(r"^/dev/|tfevents|\.(log|out|err|wandb)$")
 
 
 class Activity:
@@ -29,6 +44,7 @@ class Activity:
         written = {path for process in processes for path in _open_for_writing(process)}
         self._logs = {path for path in written if not path.endswith(_SAVE_NAMES)}
         self._offsets: dict[str, int] = {}
+        self._has_file = False
         self.saved_at = self.computed_at = float("-inf")
 
     def look(self, processes: list[psutil.Process]) -> None:
@@ -44,11 +60,11 @@ class Activity:
             self.saved_at = now
         if any(new[1] - old[1] > _BUSY_CORES * (now - self._looked_at) for new, old in pairs):
             self.computed_at = now
-        self._looked_at, self._offsets = now, saves
+        self._looked_at, self._offsets, self._has_file = now, saves, bool(files)
 
     @property
     def saving(self) -> bool:
-        return self._looked_at - self.saved_at < _SAVE_PAUSE
+        return self._looked_at - self.saved_at < (_SAVE_PAUSE if self._has_file else _NEXT_FILE)
 
 
 def _counters(process: psutil.Process) -> tuple[int, float]:
@@ -64,7 +80,7 @@ def _open_for_writing(process: psutil.Process) -> dict[str, int]:
     except (psutil.Error, OSError):
         return {}
     return {
-        file.path: file.position for file in files if file.mode != "r" and not file.path.startswith("/dev/")
+        file.path: file.position for file in files if file.mode != "r" and not _LOG_NAMES.search(file.path)
     }
 
 
@@ -91,7 +107,7 @@ def wait_while_active(find: Find, grace: Grace, activity: Activity | None = None
 def await_saves(find: Find, grace: Grace) -> None:
     """Due before TERM: most ranks die of it at once, and would leave half a file."""
     if grace.saving:
-        wait_while_active(find, Grace(idle=_POLL, computing=0, saving=grace.saving / 2))
+        wait_while_active(find, Grace(idle=_POLL, computing=0, saving=min(grace.before, grace.saving / 2)))
 
 
 def wind_down(first: list[psutil.Process], find: Find, grace: Grace) -> None:

@@ -54,9 +54,10 @@ class OutputCopies:
         self._splitter = RankSplitter(layout)
         self._ranks: dict[int, CappedFile] = {}
 
-    def write(self, source: Hashable, data: bytes, rank: int | None = None) -> None:
-        """`rank`: whose the whole source is, if that is known."""
-        self._whole.write(data, _PART)
+    def write(self, source: Hashable, data: bytes, rank: int | None = None, *, echoed: bool = False) -> None:
+        """`rank`: whose the whole source is, if that is known. `echoed`: the console has it too."""
+        if not echoed:
+            self._whole.write(data, _PART)
         for owner, lines in (self._splitter.split(source, data) if rank is None else {rank: data}).items():
             if owner not in self._ranks and len(self._ranks) < _MOST_RANKS:
                 self._ranks[owner] = CappedFile(self._folder.output(self._attempt, owner))

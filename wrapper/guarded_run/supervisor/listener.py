@@ -50,10 +50,10 @@ class Listener:
         """A broad --follow must not read the guard's own records back."""
         return pattern in self._run.settings.follow and self._run.recorder.folder.holds_record(path)
 
-    def _read(self, source: Hashable, data: bytes, origin: Origin) -> None:
+    def _read(self, source: Hashable, data: bytes, origin: Origin, *, echoed: bool = False) -> None:
         with self._run.announcer.contained("reading the output"):
             speaker = Speaker(origin.rank, origin.local_rank)
-            self._copies.write(source, data, global_rank(speaker, self._run.described.layout))
+            self._copies.write(source, data, global_rank(speaker, self._run.described.layout), echoed=echoed)
             self.account.feed(source, data, self._clock.now(), origin)
             self._on_read()
 
@@ -69,7 +69,7 @@ class Listener:
                 files = self._rank_files.get(pattern)
                 if files and (match := re.search(files.rank_pattern, path)):
                     origin = Origin(local_rank=int(match[1])) if files.local else Origin(rank=int(match[1]))
-                self._read(path, data, origin)
+                self._read(path, data, origin, echoed=bool(files and files.echoed))
             yield len(data)
 
     async def _consume(self, chunks: Iterator[int], limit: float = float("inf")) -> int:
