@@ -51,7 +51,7 @@ def test_prints_no_secret_and_no_escape_sequence(work, options):
         (["torchrun", "t.py"], "after --"),
         (["missing.sh"], "No such file"),
         (["."], "is a folder"),
-        (["/dev/zero"], "larger than 1 MiB"),
+        (["/dev/zero"], "larger than 256 KiB"),
         (["wide.sh"], "UTF-16"),
         (["t.py"], "is Python"),
     ],

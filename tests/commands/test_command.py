@@ -106,6 +106,12 @@ def test_a_variable_that_doubles_is_given_up_on():
     assert len(words("A=x;" + "A=$A$A;" * 200 + "t $A")[1]) < 100_000
 
 
+def test_a_script_that_expands_without_end_is_given_up_on():
+    reading = read_command(["bash", "-c", "A='" + "a " * 10_000 + "'\n" + "t $A\n" * 10_000], {})
+    assert not reading.understood
+    assert sum(len(job.words) for job in reading.jobs) < 200_000
+
+
 def test_sees_into_a_script():
     job = main("srun bash job.sh 4", **{"job.sh": "cd sub\ntorchrun --nproc_per_node $1 t.py\n"})
     assert (job.launcher.value("nproc-per-node"), job.start.place) == ("4", ("job.sh", 2))

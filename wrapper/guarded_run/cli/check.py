@@ -19,7 +19,7 @@ from guarded_run.commands.checks.job_files import Request, read_job_file
 from guarded_run.commands.command import Reading, read_command
 from guarded_run.errors import UsageError
 from guarded_run.probing.gpus import inventory
-from guarded_run.probing.machine import FILES
+from guarded_run.probing.machine import FILES, LARGEST_FILE
 from guarded_run.records.redaction import Redactor, inert
 from guarded_run.settings import Settings
 from guarded_run.supervisor.outlook import Outlook
@@ -31,7 +31,6 @@ EXAMPLES = """\
 
 Nothing is run. The exit code is 1 if there is an error, and 0 if there are only warnings."""
 
-_LARGEST_SCRIPT = 1 << 20
 _LONGEST_MESSAGE = 400
 _MOST_FINDINGS = 100
 _STYLES = {"error": "red", "warning": "yellow"}
@@ -131,11 +130,11 @@ def _read_script(path: str) -> str:
         if path != "-" and stat.S_ISDIR(os.stat(path).st_mode):
             raise UsageError(f"{path} is a folder; give a job script, or a command after --")
         with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as file:
-            data = file.read(_LARGEST_SCRIPT + 1)
+            data = file.read(LARGEST_FILE + 1)
     except OSError as error:
         raise UsageError(f"{path}: {error.strerror}; give a job script, or a command after --") from None
-    if len(data) > _LARGEST_SCRIPT:
-        raise UsageError(f"{path} is larger than {_LARGEST_SCRIPT >> 20} MiB, the most that check reads")
+    if len(data) > LARGEST_FILE:
+        raise UsageError(f"{path} is larger than {LARGEST_FILE >> 10} KiB, the most that check reads")
     if b"\0" in data:
         raise UsageError(f"{path} holds NUL bytes, so it is binary or UTF-16; save the script as UTF-8")
     if path.endswith(".py") or (b"python" in data.partition(b"\n")[0][:200] and data.startswith(b"#!")):

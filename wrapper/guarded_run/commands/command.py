@@ -10,10 +10,9 @@ from msgspec.structs import replace
 
 from guarded_run.commands import tools
 from guarded_run.commands.options import Call, Tool, key_of, read_program, read_tool
-from guarded_run.commands.words import UNKNOWN, Context, Source, Word, words_of
+from guarded_run.commands.words import UNKNOWN, Budget, Context, Source, Word, words_of
 
 _DEEPEST_SCRIPT = 5
-_MOST_SCRIPTS = 50
 _MOST_WRAPPERS = 20
 _PER_TASK = (
     *("SLURM_PROCID", "SLURM_NODEID", "SLURM_LOCALID", "SLURMD_NODENAME"),
@@ -100,7 +99,7 @@ class Reading:
         self.unexported: list[Word] = []
         self.used: set[str] = set()  # the variables that the scripts read themselves
         self.understood = True
-        self._scripts = 0
+        self._budget = Budget()
 
     @property
     def main(self) -> Job | None:
@@ -114,9 +113,9 @@ class Reading:
     ) -> None:
         from guarded_run.commands.shell import read_script
 
-        self._scripts += 1
+        self._budget.spend(100 + len(source.text) // 10)
         pipefail = pipefail or "pipefail" in source.text.partition("\n")[0][:200]
-        script = read_script(source, outer.context, arguments, pipefail=pipefail)
+        script = read_script(source, outer.context, arguments, self._budget, pipefail=pipefail)
         self.unexported += script.unexported
         self.used |= script.used
         self.understood &= script.understood
@@ -203,7 +202,7 @@ class Reading:
 
     def _too_deep(self, job: Job) -> bool:
         depth = sum(call.name == "shell" for call in job.wrappers)
-        return depth >= _DEEPEST_SCRIPT or self._scripts >= _MOST_SCRIPTS
+        return depth >= _DEEPEST_SCRIPT or self._budget.left <= 0
 
 
 def read_command(argv: Sequence[str], environ: Mapping[str, str], files: Files = NO_FILES) -> Reading:

@@ -136,7 +136,7 @@ class Draft:
             self._note(option.written(option.value), option.written(value))
         else:
             self._note(None, " ".join(added))
-        if call is None:
+        if call is None or not call.words:
             self._refuse(None)
             return
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from guarded_run.commands.words import UNKNOWN, Piece, Source, Word, number
+from guarded_run.commands.words import UNKNOWN, Budget, Piece, Source, Word, number
 
 if TYPE_CHECKING:
     from tree_sitter import Node
@@ -23,7 +23,8 @@ _ESCAPE = {"": r"(?s)\\.", '"': r'\\[\\"$`\n]'}
 
 
 class Expander:
-    def __init__(self, source: Source, values: Values) -> None:
+    def __init__(self, source: Source, values: Values, budget: Budget) -> None:
+        self.budget = budget
         self.source = source
         self.values = values
         self.used: set[str] = set()
@@ -111,6 +112,8 @@ class Expander:
             values = (UNKNOWN,)
         if split:
             values = tuple(re.split(r"[ \t\n]+", " ".join(values)))
+        if not self.budget.spend(len(values)):
+            values = (UNKNOWN,)
         for index, value in enumerate(values):
             if index:
                 yield _BREAK

@@ -9,9 +9,8 @@ from msgspec import Struct
 from tree_sitter import Language, Node, Parser
 
 from guarded_run.commands.expansion import Expander, Values
-from guarded_run.commands.words import UNKNOWN, Context, Source, Word
+from guarded_run.commands.words import UNKNOWN, Budget, Context, Source, Word
 
-_MOST_STATEMENTS = 20_000
 _DEEPEST_CALL = 6
 _BRANCHES = ("if_statement", "elif_clause", "else_clause", "case_item", "while_statement", "do_group")
 _CHANGED_BY_RUNNING = ("RANDOM", "SECONDS", "HOSTNAME", "OLDPWD")
@@ -29,28 +28,32 @@ class Script(Struct, frozen=True):
     understood: bool = True
 
 
-def read_script(source: Source, context: Context, arguments: Sequence[str], *, pipefail: bool) -> Script:
+def read_script(
+    source: Source, context: Context, arguments: Sequence[str], budget: Budget, *, pipefail: bool
+) -> Script:
     # One byte for each character, so that the tree's offsets are those of the text.
     # The grammar rejects a continuation at the very end, which the shell allows.
     stand_in = re.sub(r"[^\x01-\x7f]", "%", re.sub(r"(?<!\\)\\\n\s*\Z", "", source.text)).encode()
     root = Parser(Language(tree_sitter_bash.language())).parse(stand_in).root_node
-    reader = _Reader(source, context, arguments, pipefail)
+    reader = _Reader(source, context, arguments, budget, pipefail)
     try:
         reader.visit(root)
     except RecursionError:
         return Script(understood=False)
     used = reader.expander.used
     unexported = (word for name, word in reader.assigned.items() if name not in reader.ever_exported | used)
-    understood = not root.has_error and reader.statements < _MOST_STATEMENTS
+    understood = not root.has_error and budget.left > 0
     return Script(tuple(reader.commands), tuple(unexported), frozenset(used), understood)
 
 
 class _Reader:
-    def __init__(self, source: Source, context: Context, arguments: Sequence[str], pipefail: bool) -> None:
+    def __init__(
+        self, source: Source, context: Context, arguments: Sequence[str], budget: Budget, pipefail: bool
+    ) -> None:
         self.values: Values = {name: (value,) for name, value in context.variables.items()}
         self.values |= dict.fromkeys(_CHANGED_BY_RUNNING, (UNKNOWN,))
         self.values |= {"@": tuple(arguments), "PWD": (context.cwd or ".",)}
-        self.expander = Expander(source, self.values)
+        self.expander = Expander(source, self.values, budget)
         self.exported = set(context.variables)
         self.ever_exported = set(context.variables)
         self.assigned = dict(context.assigned)
@@ -60,13 +63,11 @@ class _Reader:
         self.piped = context.piped
         self.pipefail = pipefail or "PIPESTATUS" in source.text
         self.exports_all = False
-        self.statements = 0
         self.depth = 0
 
     def visit(self, node: Node, more: Sequence[Node] = ()) -> None:
         """`more` holds arguments that were written after a redirection."""
-        self.statements += 1
-        if self.statements >= _MOST_STATEMENTS:
+        if not self.expander.budget.spend(2 + len(self.values) // 20):  # a command copies the variables
             return
         children = node.named_children
         if node.type == "command":

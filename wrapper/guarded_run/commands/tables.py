@@ -1,8 +1,8 @@
 """Loads the profiles and corrections that are written as TOML tables, built in or by the user."""
 
-import pkgutil
 import tomllib
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
@@ -13,7 +13,7 @@ _Table = TypeVar("_Table", bound=msgspec.Struct)
 
 
 def built_in(name: str) -> dict[str, Any]:
-    return tomllib.loads((pkgutil.get_data("guarded_run.commands", f"{name}.toml") or b"").decode())
+    return tomllib.loads(Path(__file__).with_name(f"{name}.toml").read_text(encoding="utf-8"))
 
 
 def checked(table: Mapping[str, Any], kind: type[_Table], heading: str) -> _Table:

@@ -59,6 +59,16 @@ class Context(Struct, frozen=True):
     piped: bool = False  # a pipe hides its exit code
 
 
+class Budget(Struct):
+    """Bounds the work on one command. Scripts can call themselves, or expand without end."""
+
+    left: int = 150_000  # a statement or a word costs about one
+
+    def spend(self, amount: int) -> bool:
+        self.left -= amount
+        return self.left > 0
+
+
 def words_of(argv: Sequence[str]) -> tuple[Word, ...]:
     return tuple(Word(text, index) for index, text in enumerate(argv))
 

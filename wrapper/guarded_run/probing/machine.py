@@ -10,23 +10,23 @@ import stat
 
 from guarded_run.commands.command import Files
 
-_LARGEST_FILE = 256 * 1024  # at a launch, a larger script or configuration is left unread
+LARGEST_FILE = 256 * 1024  # a larger script or configuration is left unread
 _MOST_OPEN_FILES = 1 << 20  # some programs loop over every possible descriptor
 _PORTS = range(20000, 29000)  # below the kernel's ephemeral range, and PyTorch's usual ports
 
 
-def read_text(path: str, limit: int = _LARGEST_FILE) -> str | None:
+def read_text(path: str) -> str | None:
     """Only a regular file: reading a pipe would take what is meant for the job."""
     try:
         status = os.stat(path)
         if (
             not stat.S_ISREG(status.st_mode)
-            or status.st_size > limit
+            or status.st_size > LARGEST_FILE
             or path.startswith(("/dev/std", "/dev/fd"))
         ):
             return None
         with open(path, encoding="utf-8-sig", errors="replace") as file:
-            return file.read(limit)
+            return file.read(LARGEST_FILE)
     except (OSError, ValueError):
         return None
 

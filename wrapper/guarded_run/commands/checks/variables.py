@@ -1,8 +1,9 @@
 """Variables that are misspelt, renamed, never exported, or left on from debugging."""
 
-import pkgutil
 from collections.abc import Iterator
 from functools import cache
+from itertools import islice
+from pathlib import Path
 
 from guarded_run.commands.checks.findings import Finding, finding
 from guarded_run.commands.command import Job, Reading
@@ -48,11 +49,12 @@ _DEBUGGING = {
     ("TRITON_INTERPRET", "1"): "runs Triton's kernels on the CPU",
 }
 _SHORTEST_FOR_TWO_SLIPS = 16
+_MOST_VARIABLES = 1000
 
 
 def check_variables(job: Job, reading: Reading) -> Iterator[Finding]:
     variables, assigned = job.context.variables, job.context.assigned
-    for name, value in variables.items():
+    for name, value in islice(variables.items(), _MOST_VARIABLES):
         word = assigned.get(name)
         if effect := _DEBUGGING.get((name, value.upper())):
             yield finding("warning", "debugging", f"{name}={value} is for debugging: it {effect}", word)
@@ -67,7 +69,7 @@ def check_variables(job: Job, reading: Reading) -> Iterator[Finding]:
 
 
 def check_exports(reading: Reading) -> Iterator[Finding]:
-    for word in reading.unexported:
+    for word in reading.unexported[:_MOST_VARIABLES]:
         name = word.text.partition("=")[0]
         slip = _misspelling(name)
         is_for_library = name.startswith(_FOR_LIBRARIES) or (name.startswith(_CHECKED) and name in _known())
@@ -79,7 +81,7 @@ def check_exports(reading: Reading) -> Iterator[Finding]:
 
 @cache
 def _known() -> frozenset[str]:
-    return frozenset((pkgutil.get_data(__package__, "variables.txt") or b"").decode().split())
+    return frozenset(Path(__file__).with_name("variables.txt").read_text(encoding="ascii").split())
 
 
 @cache
