@@ -68,7 +68,7 @@ def test_a_job_longer_than_its_limit_returns_its_summary(slurm, executor, tmp_pa
 
 
 def test_the_local_executor_continues_a_job_too(executor):
-    command = GuardedCommand([*QUICK, "--steps=70", "--step-time=0.5"], resumable=True)
+    command = GuardedCommand([*QUICK, "--steps=115", "--step-time=0.5"], resumable=True)
     summary = finished(executor(timeout_min=1).submit(command)).result()
     assert len(summary.attempts) > 1
     assert causes(summary) == ["walltime"] * (len(summary.attempts) - 1) + ["none"]

@@ -30,6 +30,7 @@ _ACTIVE = ("RUNNING", "SIGNALING", "SUSPENDED", "STOPPED", "CONFIGURING", "RESIZ
 _NO_LIMIT = 365 * 86400  # Slurm's end time for a job without a limit
 _LOOK_EVERY = 120.0
 _TERM_ARRIVES_WITHIN = 1.0
+_PATIENTLY = 12  # tries: a few minutes, which outlasts a restart of the controller
 # After these the job is better off on any nodes than stopped.
 _ANY_NODES_WILL_DO = (Cause.WALLTIME, Cause.PREEMPTED, Cause.NODE_FAILURE, Cause.HOST_OOM)
 
@@ -264,16 +265,16 @@ class Slurm(Scheduler):
         return None
 
     def _request_requeue(self) -> Record:
-        job = self._read()
+        job = self._read(_PATIENTLY)
         if self._was_requeued(job):  # by Slurm, by the user, or by the framework
             return job
         if job.get("JobState") in _ACTIVE:
             # Without "Incomplete" this would revive a job that was cancelled a moment ago.
-            scontrol(self._environ, "requeue", "Incomplete", self._target)
-            job = self._read()
+            scontrol(self._environ, "requeue", "Incomplete", self._target, tries=_PATIENTLY)
+            job = self._read(_PATIENTLY)
         if job.get("Reason") == "TimeLimit" and not self._was_requeued(job):
             scontrol(self._environ, "requeue", self._target, tries=1)
-            job = self._read()
+            job = self._read(_PATIENTLY)
         return job
 
     def _possible(self, job: Record, changes: Changes) -> tuple[list[str], Memory | str | None]:
