@@ -165,7 +165,7 @@ class Account:
                     self._errors.follow(between, Place(source, state.origin, state.lines + 1, now))
                 if scan.has_counters:
                     self._read_counters(source, block, position, start, now)
-                state.lines += between.count(b"\n")
+                state.lines += len(between) - len(between.replace(b"\n", b""))  # quicker than count()
             if hits:
                 self._read_line(
                     block[start : end - 1], hits, Place(source, state.origin, state.lines + 1, now)
@@ -205,9 +205,8 @@ class Account:
             self.progress.resumed_from = step
         elif mark.kind == "training":
             self._tracker.training_starts(int(hit.pattern.groups(line)["steps"].replace(",", "")))
-        elif mark.kind == "finished":
+        elif mark.kind == "finished" and self._errors.ledger.finish():
             self._tracker.finish()
-            self._errors.ledger.finish()
         elif mark.kind == "prompt":
             self._at_prompt = True
 

@@ -18,6 +18,7 @@ from guarded_run.reading.origins import Layout, Speaker, global_rank
 
 _MOST_GROUPS = 5
 _FEW_RANKS = 4
+_LINES_OF_A_MESSAGE = 8
 _NAN_LOSSES = 2
 _BUFFERED_ADVANCES = 12  # output that was written before an error can arrive after it
 # Whoever reports these was only waiting for the culprit.
@@ -80,10 +81,11 @@ def _decide(case: Case, exit_code: int | None, verdict: Verdict | None, facts: d
     if exit_code == 0:
         return Diagnosis(cause=Cause.NONE, headline="the command succeeded")
     incidents = list(case.incidents)
-    if case.progress.finished and exit_code != KILLED and all(map(is_teardown_noise, incidents)):
-        if exit_code is None or any(i.strength > Strength.WARNING for i in incidents):
-            noise = "; errors while it shut down do not matter" if incidents else ""
-            return Diagnosis(cause=Cause.NONE, headline=f"training finished{noise}")
+    is_noisy = any(i.strength > Strength.WARNING for i in incidents)
+    is_over = case.progress.finished and all(map(is_teardown_noise, incidents))
+    if is_over and (exit_code is None or (is_noisy and exit_code != KILLED)):
+        noise = "; the errors while it shut down do not matter" if is_noisy else ""
+        return Diagnosis(cause=Cause.NONE, headline=f"training finished{noise}")
     if exit_code is None and not any(
         shows_failure(i, case.line_counts[i.source] - i.last_line) for i in incidents
     ):
@@ -109,8 +111,18 @@ def _overtaken(case: Case, root: Incident | None) -> list[Incident]:
         for incident in case.outlived
         if incident.exit_code is None
         and incident.strength >= Strength.UNCAUGHT
-        and (incident.strength is Strength.FATAL or incident.advances <= _BUFFERED_ADVANCES)
+        and (
+            incident.strength is Strength.FATAL
+            or incident.advances <= _BUFFERED_ADVANCES
+            or _fell_silent(case, incident)
+        )
     ][-1:]
+
+
+def _fell_silent(case: Case, incident: Incident) -> bool:
+    """It is the last thing in a rank's own output."""
+    is_last = case.line_counts[incident.source] - incident.last_line <= _LINES_OF_A_MESSAGE
+    return is_last and case.rank_of(incident.speaker) is not None
 
 
 def _exit_says_more(root: Incident, exit_code: int) -> bool:

@@ -8,7 +8,7 @@ from guarded_run.causes import Cause
 from guarded_run.judging.incidents import EXCEPTION, Incident, Ledger, Strength
 from guarded_run.reading.exits import cause_of_exit, exit_code_in
 from guarded_run.reading.lines import text_of
-from guarded_run.reading.origins import Origin, Speaker, complete, split_prefix
+from guarded_run.reading.origins import Origin, Speaker, complete, split_prefix, without_glued_text
 from guarded_run.reading.rules import Hit, Mark, Rule, Rulebook, is_excepted, pattern
 from guarded_run.reading.tracebacks import Traceback, Tracebacks, names_exception
 
@@ -56,6 +56,7 @@ class ErrorReader:
             number += raw[-1] == ord("\n")
 
     def read(self, line: bytes, hits: Sequence[Hit], place: Place) -> Incident | None:
+        line = without_glued_text(line)
         speaker, message = split_prefix(line)
         traceback = self.tracebacks.follow((place.source, speaker), message) if self.tracebacks.open else None
         return self._read(line, hits, place, traceback)
@@ -102,7 +103,7 @@ class ErrorReader:
         else:
             incident.strength = max(incident.strength, Strength.PRINTED)
         earlier = self._last_error.get(who) if traceback.chained else None
-        if earlier and earlier.rule is EXCEPTION:
+        if earlier and (earlier.rule is EXCEPTION or "KeyboardInterrupt" in incident.message):
             self.ledger.withdraw(earlier)
         elif earlier:
             earlier.strength = max(earlier.strength, incident.strength)

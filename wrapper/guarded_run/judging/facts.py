@@ -10,26 +10,23 @@ from guarded_run.reading.lines import text_of
 _MIB = {"b": 2**-20, "k": 2**-10, "m": 1, "g": 2**10, "t": 2**20}
 _SIZE = r"(\d{1,15}(?:\.\d{1,9})?) ?([KMGT]i?B|bytes)"
 _AT_INIT = rb"in (?:set_device|init_process_group|barrier|_lazy_init|_?new_process_group\w*|mem_get_info)$"
+_GATHERING = (
+    r"(?i)initializing (?:distributed|ddp).*MEMBER: |Waiting in store based barrier|distributed init \(rank"
+    r"|Initializing TorchBackend|initializing torch distributed"
+)
 _LAST_LINES = (
-    (
-        "torch_extensions",
-        "while PyTorch builds an extension",
-        r"as PyTorch extensions root|Emitting ninja build",
-    ),
-    (
-        "nccl_init",
-        "in NCCL's set-up or first collective",
-        r"NCCL INFO (?!.*(?:Destroy|Abort|Close))|^NCCL version",
-    ),
-    ("members_missing", "while the ranks gather", r"(?i)initializing (?:distributed|ddp).*MEMBER: \d+/\d+"),
-    ("members_missing", "while the ranks gather", r"Waiting in store based barrier to initialize process"),
+    ("torch_extensions", "while PyTorch builds an extension", r"PyTorch extensions root|Emitting ninja"),
+    ("nccl_init", "in NCCL's set-up or first collective", r"NCCL INFO (?!.*(?:Destroy|Abort|[Cc]los))"),
+    ("nccl_init", "in NCCL's set-up or first collective", r"NCCL version \S+$|to perform barrier as devices"),
+    ("members_missing", "while the ranks gather", _GATHERING),
 )
 
 
 def facts_of_last_lines(lines: Sequence[str]) -> dict[str, str]:
-    """Start-up lines after which jobs are known to hang."""
+    """Start-up lines after which jobs are known to hang. A bar that stands at 0 may follow them."""
+    last = next((line for line in reversed(lines) if not re.search(r" 0/\d+ \[00:00<[^]]*\]$", line)), "")
     for name, place, pattern in _LAST_LINES:
-        if lines and re.search(pattern, lines[-1]):
+        if re.search(pattern, last):
             return {name: "1", "stops_in": place}
     return {}
 
@@ -41,6 +38,8 @@ def _mib(pattern: str, text: str) -> float | None:
 
 def facts_of_error(root: Incident) -> dict[str, str]:
     text, facts = root.message, {"rule": root.rule.name}
+    if root.rule.name == "ray-worker-vanished":
+        facts["probable"] = "1"
     if root.own_frame:
         facts["location"] = text_of(root.own_frame).removeprefix("File ")
     if found := re.search(r"No module named '([\w.]{1,80})'", text):

@@ -125,11 +125,14 @@ class Ledger:
         for incident in self.outlived:
             incident.advances += 1
 
-    def finish(self) -> None:
-        """Training is complete, so whatever did not end a process was outlived."""
+    def finish(self) -> bool:
+        """Whether to believe that training is complete: job scripts say so after a crash too."""
+        if any(incident.strength >= Strength.UNCAUGHT and not incident.advances for incident in self.live):
+            return False
         for incident in self.live if not self.is_closed else ():
             if incident.strength < Strength.FATAL:
                 self._outlive(incident)
+        return True
 
     def _outlive(self, incident: Incident) -> None:
         self._remove(incident)

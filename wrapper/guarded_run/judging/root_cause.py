@@ -28,7 +28,7 @@ _EXPLAINS: dict[Cause, set[Cause]] = {
 }
 # Libraries print these and go on, for each optional import and each request that they retry.
 _OFTEN_CAUGHT = {Cause.USER_ERROR, Cause.ENVIRONMENT, Cause.REMOTE_SERVICE, Cause.NUMERICS}
-_TEARDOWN = {*_BLOCKED, Cause.NATIVE_CRASH, Cause.UNKNOWN, Cause.CANCELLED, Cause.CUDA_ERROR}
+_TEARDOWN = {Cause.NETWORK, Cause.RENDEZVOUS, Cause.NATIVE_CRASH, Cause.UNKNOWN, Cause.CANCELLED}
 
 RankOf = Callable[[Speaker], int | None]
 

@@ -53,7 +53,7 @@ def form_of(line: bytes) -> Form | None:
 
 @lru_cache(maxsize=1024)
 def _form_of_shape(shape: bytes) -> Form | None:
-    if b"NCCL INFO" in shape:
+    if b"NCCL INFO" in shape and b"%|" not in shape:
         return None
     text = split_prefix(shape)[1].lower()
     return _mlperf(text) if b":::mllog" in text else _bar(text) or _sentence(text)

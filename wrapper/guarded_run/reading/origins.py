@@ -90,6 +90,18 @@ def split_prefix(line: bytes) -> tuple[Speaker, bytes]:
     return _speaker(line[:end]), line[end:]
 
 
+def without_glued_text(line: bytes) -> bytes:
+    """A bar leaves its line open, so the next message starts behind it."""
+    if b"%|" in line and (bars := list(re.finditer(rb"\| +[\d./kMG]+ \[\d[\d:]+<[^\]]{0,600}\]", line))):
+        start = bars[-1].end()
+    elif (start := line.rfind(b"[rank", 0, max(0, line.find(b"]: Traceback (most")))) <= 0:
+        return line
+    speaker, message = split_prefix(line)
+    if start <= len(line) - len(message) or not line[start:].strip():
+        return line
+    return (line[: len(line) - len(message)] if speaker != NOBODY else b"") + line[start:].lstrip()
+
+
 def complete(speaker: Speaker, message: bytes, origin: Origin) -> Speaker:
     """Adds what the message itself and its source tell."""
     rank, local_rank, task, host, process = speaker

@@ -4,7 +4,7 @@ from collections.abc import Container, Iterator
 
 from guarded_run.reading.rules import Hit, Mark, Rulebook
 
-_WINDOWS = (32 << 10, 2 << 10, 0)  # where one has a match, the next size looks closer; 0 is a line
+_WINDOWS = (16 << 10, 1 << 10, 0)  # where one has a match, the next size looks closer; 0 is a line
 
 
 class Scan:
