@@ -72,6 +72,11 @@ def origin(role: Role, command: Sequence[str], described: Described) -> Origin:
     return Origin(rank=role.index if is_one_rank else None, host=node_name(), node=described.layout.node_rank)
 
 
+def exit_line(role: Role, exit_code: int) -> bytes:
+    """What srun would say of a task that failed, were its guard not still running. A rule reads it."""
+    return f"\nguarded-run: task {role.index} on {node_name()} exited with code {exit_code}\n".encode()
+
+
 def node_name() -> str:
     return os.environ.get("SLURMD_NODENAME") or os.uname().nodename
 

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from guarded_run.cluster.head import until
 from guarded_run.cluster.link import Link
 from guarded_run.cluster.messages import Report, Start
-from guarded_run.cluster.roles import Role, node_name, origin
+from guarded_run.cluster.roles import Role, exit_line, node_name, origin
 from guarded_run.cluster.this_node import ThisNode
 from guarded_run.commands.launch import Launch, LaunchHistory
 from guarded_run.commands.outputs import describe
@@ -179,7 +179,11 @@ class _Follower:
         await job.exited.wait()
         if job.start_error:
             self._say(f"{self._command[0]}: {job.start_error}")
+        orders = self._link.orders
+        was_stopped = self._signals.endings or (orders and orders.requests.keys() & {"wind_down", "sweep"})
         await anyio.sleep(_LAST_WORDS)
+        if job.exit_code and not was_stopped:
+            self._link.spool.add(exit_line(self._role, job.exit_code))
         if job.exit_code == 0 and not job.emptied.is_set():
             await anyio.to_thread.run_sync(node.await_leftovers, abandon_on_cancel=True)
         self._state = replace(self._state, exit_code=_KILLED if job.exit_code is None else job.exit_code)
