@@ -1,6 +1,5 @@
 """One attempt's output, read as it comes: its progress, its alarms and in the end its diagnosis."""
 
-import re
 from collections.abc import Hashable, Sequence
 from itertools import chain, islice
 
@@ -12,6 +11,7 @@ from guarded_run.judging.findings import Alarm, Diagnosis, Evidence, Progress, S
 from guarded_run.judging.incidents import Incident, Strength
 from guarded_run.judging.progress import ProgressTracker
 from guarded_run.judging.verdicts import Verdict
+from guarded_run.reading.announcements import path_in, step_in
 from guarded_run.reading.counters import CounterReader
 from guarded_run.reading.forms import Kind
 from guarded_run.reading.lines import LineBuffer, text_of
@@ -140,7 +140,7 @@ class Account:
             rank=global_rank(incident.speaker, self._layout()),
             host=incident.speaker.host,
             uncaught=is_firm,
-            death=bool(incident.rule.launcher) and is_fresh,
+            death=incident.ends_job and is_fresh,
             launcher=incident.rule.launcher or None,
         )
 
@@ -196,12 +196,10 @@ class Account:
         if mark.kind == "fact":
             self.facts.setdefault(mark.name, hit.pattern.groups(line).get("value", mark.value)[:100])
         elif mark.kind == "checkpoint":
-            self._tracker.checkpoint(_step_in(line), now)
-            if path := re.search(
-                rb"(?:to|at|in|checkpoint:?) ['\"]?([\w.~-]{0,200}/[^\s'\",]{1,900})", line[:2000]
-            ):
-                self.facts["checkpoint_path"] = text_of(path[1]).rstrip(".")
-        elif mark.kind == "resume" and (step := _step_in(line)) is not None:
+            self._tracker.checkpoint(step_in(line), now)
+            if path := path_in(line):
+                self.facts["checkpoint_path"] = path
+        elif mark.kind == "resume" and (step := step_in(line)) is not None:
             self.progress.resumed_from = step
         elif mark.kind == "training":
             self._tracker.training_starts(int(hit.pattern.groups(line)["steps"].replace(",", "")))
@@ -238,11 +236,3 @@ class Account:
             if kind is not Kind.CHORE:
                 self._at_prompt = False
                 self._errors.forget_unfinished()
-
-
-def _step_in(line: bytes) -> int | None:
-    found = re.search(
-        rb"(?i)(?:(?<![a-z])(?:step|iter|iteration)s?[ _=:#(-]{0,12}|checkpoint-|@ (?=\d+ updates))(\d{1,15})(?![\d.]\d)",
-        line[:2000],
-    )
-    return int(found[1]) if found else None

@@ -12,12 +12,13 @@ from guarded_run.judging.findings import Diagnosis, Evidence, Group, Progress
 from guarded_run.judging.incidents import Incident, Strength
 from guarded_run.judging.root_cause import is_teardown_noise, root_of, shows_failure
 from guarded_run.judging.verdicts import Verdict
-from guarded_run.reading.exits import KILLED, cause_of_exit, describe_exit
+from guarded_run.reading.exits import ABORTED, KILLED, cause_of_exit, describe_exit
 from guarded_run.reading.lines import text_of
 from guarded_run.reading.origins import Layout, Speaker, global_rank
 
 _MOST_GROUPS = 5
 _FEW_RANKS = 4
+_TIME_TO_DIE = 10.0  # seconds from an uncaught error to the launcher's report
 _LINES_OF_A_MESSAGE = 8
 _NAN_LOSSES = 2
 _BUFFERED_ADVANCES = 12  # output that was written before an error can arrive after it
@@ -80,7 +81,13 @@ def _decide(case: Case, exit_code: int | None, verdict: Verdict | None, facts: d
         return _after_verdict(case, verdict)
     if exit_code == 0:
         return Diagnosis(cause=Cause.NONE, headline="the command succeeded")
+    is_signal = exit_code is not None and cause_of_exit(exit_code) is not Cause.UNKNOWN
     incidents = list(case.incidents)
+    root = root_of(incidents, case.rank_of)
+    has_failed = exit_code is not None or any(i.exit_code is not None for i in incidents)
+    if has_failed and not is_signal and (root is None or root.rule.role != "cause"):
+        incidents = _overtaken(case, root) + incidents
+        root = root_of(incidents, case.rank_of)
     is_noisy = any(i.strength > Strength.WARNING for i in incidents)
     is_over = case.progress.finished and all(map(is_teardown_noise, incidents))
     if is_over and (exit_code is None or (is_noisy and exit_code != KILLED)):
@@ -90,39 +97,29 @@ def _decide(case: Case, exit_code: int | None, verdict: Verdict | None, facts: d
         shows_failure(i, case.line_counts[i.source] - i.last_line) for i in incidents
     ):
         return _without_errors(case, facts)
-    is_signal = exit_code is not None and cause_of_exit(exit_code) is not Cause.UNKNOWN
-    root = root_of(incidents, case.rank_of)
-    if not is_signal and (root is None or root.rule.role != "cause") and (late := _overtaken(case, root)):
-        incidents = late + incidents
-        root = root_of(incidents, case.rank_of)
     if root is None or (is_signal and _exit_says_more(root, exit_code or 0)):
         return _from_exit(case, exit_code)
     return _from_incident(case, root, incidents)
 
 
 def _overtaken(case: Case, root: Incident | None) -> list[Incident]:
-    """Errors that looked outlived only because other ranks, or buffers, still had steps to print."""
-    if root and root.exit_code is not None and root.cause in (Cause.HOST_OOM, Cause.NATIVE_CRASH):
+    """An error that looked outlived only because other ranks, or buffers, still had steps to print."""
+    if root and (root.cause is Cause.CANCELLED or root.exit_code not in (None, 1, ABORTED)):
         return []
-    if root and root.cause is Cause.CANCELLED:
-        return []
-    return [
-        incident
-        for incident in case.outlived
-        if incident.exit_code is None
-        and incident.strength >= Strength.UNCAUGHT
-        and (
-            incident.strength is Strength.FATAL
+    deaths = [i for i in case.incidents if i.exit_code is not None and i.cause is not Cause.CANCELLED]
+    for incident in reversed(case.outlived):
+        if incident.exit_code is not None or incident.strength < Strength.UNCAUGHT:
+            continue
+        rank = case.rank_of(incident.speaker)
+        fell_silent = case.line_counts[incident.source] - incident.last_line <= _LINES_OF_A_MESSAGE
+        if (
+            (incident.strength is Strength.FATAL and incident.is_exception)
             or incident.advances <= _BUFFERED_ADVANCES
-            or _fell_silent(case, incident)
-        )
-    ][-1:]
-
-
-def _fell_silent(case: Case, incident: Incident) -> bool:
-    """It is the last thing in a rank's own output."""
-    is_last = case.line_counts[incident.source] - incident.last_line <= _LINES_OF_A_MESSAGE
-    return is_last and case.rank_of(incident.speaker) is not None
+            or any(0 < death.at - incident.at < _TIME_TO_DIE for death in deaths)
+            or (rank is not None and (fell_silent or any(case.rank_of(i.speaker) == rank for i in deaths)))
+        ):
+            return [incident]
+    return []
 
 
 def _exit_says_more(root: Incident, exit_code: int) -> bool:

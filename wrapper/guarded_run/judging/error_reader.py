@@ -1,5 +1,6 @@
 """Turns the lines that match rules, and Python's exceptions, into incidents."""
 
+import re
 from collections.abc import Hashable, Sequence
 
 from msgspec import Struct, structs
@@ -150,12 +151,9 @@ def _first_rule(hits: Sequence[Hit], line: bytes, traceback: Traceback | None) -
 def _incident(rule: Rule, groups: dict[str, str], line: bytes, place: Place) -> Incident:
     speaker, message = split_prefix(line)
     speaker = complete(speaker, message, place.origin)
-    for field in ("rank", "local_rank", "task"):
-        if (digits := groups.get(field, "")).isascii() and digits.isdigit() and len(digits) < 8:
-            speaker = speaker._replace(**{field: int(digits)})  # type: ignore[arg-type]
-    if groups.get("host", "localhost") != "localhost":
-        speaker = speaker._replace(host=groups["host"][:255])
-    exit_code = exit_code_in(groups)
+    is_from_rank = speaker.rank is not None or speaker.local_rank is not None
+    speaker = _as_named(speaker, groups) if groups else speaker
+    exit_code = exit_code_in(groups) if groups else None
     is_open = exit_code is not None and rule.cause is Cause.UNKNOWN
     return Incident(
         rule=rule,
@@ -167,7 +165,23 @@ def _incident(rule: Rule, groups: dict[str, str], line: bytes, place: Place) -> 
         line=place.line,
         at=place.at,
         speakers={speaker: None},
+        ends_job=bool(rule.launcher) and not is_from_rank,
         exit_code=exit_code if is_open else None,
+    )
+
+
+def _as_named(speaker: Speaker, groups: dict[str, str]) -> Speaker:
+    """A line may be about another process than the one that printed it."""
+
+    def number(name: str, otherwise: int | None) -> int | None:
+        return int(groups[name]) if re.fullmatch(r"[0-9]{1,7}", groups.get(name, "")) else otherwise
+
+    host = groups.get("host", "localhost")[:255]
+    return speaker._replace(
+        rank=number("rank", speaker.rank),
+        local_rank=number("local_rank", speaker.local_rank),
+        task=number("task", speaker.task),
+        host=speaker.host if host == "localhost" else host,
     )
 
 

@@ -4,6 +4,7 @@ import re
 from collections import deque
 from collections.abc import Hashable
 from enum import IntEnum
+from functools import lru_cache
 
 from msgspec import Struct
 
@@ -44,6 +45,7 @@ class Incident(Struct, kw_only=True, eq=False):
     own_frame: bytes = b""
     is_exception: bool = False
     exit_code: int | None = None  # as a shell's, when this is a report of a process's end
+    ends_job: bool = False  # the launcher itself says so, and not a rank that quotes one
     advances: int = 0  # since it was printed
     signature: str = ""
 
@@ -53,11 +55,14 @@ class Incident(Struct, kw_only=True, eq=False):
 
 
 def signature_of(rule: Rule, message: str, exit_code: int | None) -> str:
-    if exit_code is not None:
-        return f"{rule.name}: exit {exit_code}"
-    steady = re.sub(r"0x[0-9a-fA-F]+|\b[0-9a-f]{8,}\b|\d+(?:\.\d+)?(?: ?[KMGT]iB)?", "#", message[:300])
-    steady = re.sub(r"^\[[EWF]#[^\]]*\] |^[\w.#-]+:#:# |(?<=/tmp)\w+", "", steady)
-    return f"{rule.name}: {steady[:160]}"
+    return f"{rule.name}: {_steady(message[:300]) if exit_code is None else f'exit {exit_code}'}"
+
+
+@lru_cache(maxsize=64)
+def _steady(message: str) -> str:
+    """Without what differs between two ranks, or two attempts, that meet one error."""
+    text = re.sub(r"0x[0-9a-fA-F]+|\b[0-9a-f]{8,}\b|\d+(?:\.\d+)?(?: ?[KMGT]iB)?", "#", message)
+    return re.sub(r"^\[[EWF]#[^\]]*\] |^[\w.#-]+:#:# |(?<=/tmp)\w+", "", text)[:160]
 
 
 class Ledger:

@@ -32,7 +32,7 @@ _CAUSES = {
 
 
 def exit_code_in(groups: dict[str, str]) -> int | None:
-    """As a shell's, from a rule's group `code` (negative for a signal) or `signal` (number, name or words)."""
+    """As a shell's, from the group `code` (negative for a signal) or `signal` (number, name or words)."""
     if re.fullmatch(r"-?[0-9]{1,4}", text := groups.get("code", "")):
         code = int(text)
         if 240 < code < 255:  # a launcher passed on its child's negative code

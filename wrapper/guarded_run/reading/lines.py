@@ -11,7 +11,6 @@ _OVERLAP = 1 << 10
 
 @cache
 def _decoration() -> re.Pattern[bytes]:
-    # Batch systems and web pages often drop the escape byte or spell it out, but those stay: they split nothing.
     return re.compile(rb"\x1b(?:\[[0-9;?]{0,40}[A-Za-z]|\][^\x07\x1b\n]{0,500}(?:\x07|\x1b\\))?")
 
 

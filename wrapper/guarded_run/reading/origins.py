@@ -42,22 +42,31 @@ class Speaker(NamedTuple):
 
 NOBODY = Speaker()
 
+_HOST = rb"[a-z][a-z.-]{0,40}+\d[a-z\d.-]{0,60}+"  # with a digit, unlike most words before a colon
 _PIECES = (
-    rb"\ ?\[rank(?P<rank>\d{1,7})\]:\ ?",  # PyTorch
-    rb"\[[\w@.-]{1,80},(?:mpirank:)?(?P<tagged>\d{1,7})(?:,(?P<tagged_host>[\w.-]{1,80}))?\]<std\w{3,4}>:",  # Open MPI
-    rb"\[(?P<bracketed>\d{1,7})\](?:<std\w{3}>:|\ )",  # MPICH, Horovod
-    rb"\[[A-Za-z_]{1,20}(?P<local_rank>\d{1,3})\]:",  # torchrun --tee
-    rb"(?:(?P<labelled_host>[a-z][\w.-]{0,80}\d[\w.-]{0,80})\ )?\ {0,5}(?P<label>\d{1,6}):(?:\ |$)",  # srun, PALS
-    rb"\([\w.:<>\ -]{0,80}?pid=(?P<process>\d{1,9})(?:,\ ip=(?P<ip>[\w.:]{1,45}))?\)\ ?",  # Ray
-    rb"(?P<pdsh>(?:\d{1,3}\.){3}\d{1,3}|localhost|(?!python|h5py|urllib3|boto3)[a-z][a-z.-]{0,40}\d[a-z\d.-]{0,60}):(?:\ |$)",
-    rb"\[?\d{4}-\d\d-\d\d[T\ ]\d\d:\d\d:\d\d[\d.,:+Z-]{0,16}\]?:?[\ \t]",  # a log collector's time
+    # PyTorch
+    rb" ?\[rank(?P<rank>\d{1,7})\]: ?",
+    # Open MPI --tag-output, and SageMaker's form of it
+    rb"\[[\w@.-]{1,80},(?:mpirank:)?(?P<tagged>\d{1,7})(?:,(?P<tagged_host>[\w.-]{1,80}))?\]<std\w{3,4}>:",
+    # MPICH -l, Horovod
+    rb"\[(?P<bracketed>\d{1,7})\](?:<std\w{3}>:| )",
+    # torchrun --tee
+    rb"\[[A-Za-z_]{1,20}(?P<local_rank>\d{1,3})\]:",
+    # srun --label, Cray's mpiexec --label
+    rb"(?:(?P<labelled_host>" + _HOST + rb") )? {0,5}(?P<label>\d{1,6}):(?: |$)",
+    # Ray
+    rb"\([\w.:<> -]{0,80}?pid=(?P<process>\d{1,9})(?:, ip=(?P<ip>[\w.:]{1,45}))?\) ?",
+    # DeepSpeed's pdsh
+    rb"(?P<pdsh>(?:\d{1,3}\.){3}\d{1,3}|localhost|(?!python|h\dpy|urllib|boto)" + _HOST + rb"):(?: |$)",
+    # A log collector's time, and a byte order mark
+    rb"\[?\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d[\d.,:+Z-]{0,16}\]?:?[ \t]",
     rb"\xef\xbb\xbf",
 )
 _IN_MESSAGE = (
-    rb"(?P<host>[A-Za-z\d][\w.-]{0,80}):\d{1,8}:\d{1,8}\ \[\d+\]\ "  # NCCL
-    rb"|\[(?P<mpi_host>[A-Za-z][\w.-]{0,80}):\d{2,8}(?:\ ?:\d+(?::\d+)?)?\]\ "  # Open MPI, UCX
-    rb"|\[rank(?P<glued>\d{1,7})\]:|\[(?i:rank):?\ (?P<rank>\d{1,7})\]"
+    rb"\[(?:(?P<host>[A-Za-z][\w.-]{0,80}+):\d{2,8}(?: ?:\d+(?::\d+)?)?\] "  # Open MPI, UCX
+    rb"|rank(?P<glued>\d{1,7})\]:|(?i:rank):? (?P<rank>\d{1,7})\])"
 )
+_NCCL_HOST = rb"([\w.-]{1,80}+):\d{1,8}:\d{1,8} \[\d+\] "
 
 
 @cache
@@ -78,7 +87,7 @@ def _speaker(prefix: bytes) -> Speaker:
         _number(found["rank"]),
         _number(found["local_rank"]),
         _number(found["tagged"] or found["bracketed"] or found["label"]),
-        host.decode() if host else None,
+        host.decode() if host and host != b"localhost" else None,
         found["process"].decode() if found["process"] else None,
     )
 
@@ -105,9 +114,10 @@ def without_glued_text(line: bytes) -> bytes:
 def complete(speaker: Speaker, message: bytes, origin: Origin) -> Speaker:
     """Adds what the message itself and its source tell."""
     rank, local_rank, task, host, process = speaker
+    if not host and (found := re.match(_NCCL_HOST, message)):
+        host = found[1].decode()
     if found := re.search(_IN_MESSAGE, message[:400]):
-        named_host = found["host"] or found["mpi_host"]
-        host = host or (named_host.decode() if named_host else None)
+        host = host or (found["host"].decode() if found["host"] else None)
         # In ProcessGroupNCCL's messages "[Rank 3]" counts within one group.
         if rank is None and (found["glued"] or not re.search(rb"NCCL|PG |[Ww]atchdog", message)):
             rank = _number(found["glued"] or found["rank"])

@@ -13,11 +13,13 @@ _JOIN = rb"[\"'\]) \t:=#\[(|]{0,16}"
 
 _PATTERNS = {
     # Bars
-    "tqdm": rb"0{1,3}%\|[^|]{0,600}\| {0,4}(?P<value>[0.]{1,15}(?P<unit>[kmgt])?)/(?P<total>[0.]{1,15}[kmgt]?)",
+    "tqdm": rb"0{1,3}%\|[^|]{0,600}\| {0,4}"
+    rb"(?P<value>[0.]{1,15}(?P<unit>[kmgt])?)/(?P<total>[0.]{1,15}[kmgt]?)",
     "open_tqdm": rb"(?<![\w./])(?P<value>0{1,15})(?:/\?|[a-z]{2,10}) \[0[0:]{4,9}[,<]",
     "rich": rb"(?:\xe2[\x94\x95].){3,200} {1,9}(?:0+% +)?(?P<value>0{1,15})/(?:(?P<total>0{1,15})|--|\?)",
     "keras": rb" {0,9}(?P<value>0{1,15})/(?:(?P<total>0{1,15})|unknown) (?:\[[=>.]{5}|\xe2\x94|- 0|0+s )",
-    "rate": rb"(?<![0.])(?P<value>0{1,9}(?:\.0{1,9})?) ?(?:(?:it|step|batch)s?/s|(?P<seconds>s)/(?:it|step|batch))",
+    "rate": rb"(?<![0.])(?P<value>0{1,9}(?:\.0{1,9})?) ?"
+    rb"(?:(?:it|step|batch)s?/s|(?P<seconds>s)/(?:it|step|batch))",
     "data_rate": rb"b/s|examples/s|files/s",
     # Counters
     "keyword": rb"(?<![a-z])(?P<name>"
@@ -68,7 +70,7 @@ _PATTERNS = {
         rb"(?<![a-z])read|copy|build|compil|captur|skip|prepar|preprocess|index|pack|split|format|applying",
         rb"truncat|files|autotun|install|quantiz|calibrat|finding|embedding|encod",
     ),
-    "never_progress": rb"heart.?beat|telemetry|keep.?alive|namespace\(|error: |nccl warn",
+    "never_progress": rb"heart.?beat|telemetry|keep.?alive|namespace\(|error: +[^-0 ]|nccl warn",
     "waiting": _any(
         rb"\balive|waiting|\bpoll|watchdog|uptime|\bping|\btick|\bstill\b|sleeping|health.?check|monitor",
         rb"no progress|stalled|stuck|\bidle",
@@ -79,7 +81,7 @@ _PATTERNS = {
         rb"\b(?:gpu|rank|worker|node|process|device|mem\w*)s?\W{0,3}0+ ?(?:/|of)",
     ),
     "only_mentions": _any(
-        rb"error |warning:|file \"|\.{7} \S+$|stepid|slurmstepd|srun:|^wandb:|http|will |overflow",
+        rb"error (?![-0=:]|rate)|warning:|file \"|\.{7} \S+$|stepid|slurmstepd|srun:|^wandb:|http|will |overflow",
         rb"(?:sav|load|resum|restor)(?:ing|ed?)\b.{0,60}(?:checkpoint|ckpt|model|state|from|at |step)",
         rb"checkpoint.{0,40}(?:saved|loaded|step)|continuing training|start(?:s|ing)? (?:at|from) ",
     ),
