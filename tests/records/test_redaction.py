@@ -25,6 +25,7 @@ SECRET = "Zq8vLm2Xw9Rt4Yb7Nc1Kd5Hf"
         f"wandb login {SECRET}",
         f"-----BEGIN RSA PRIVATE KEY-----\n{SECRET}\n-----END RSA PRIVATE KEY-----",
         f"hf_{SECRET[:9]}\x1b[0m{SECRET[9:]}",
+        f"repr: 'line\\nhf_{SECRET}'",
         f"naïve ✓ token: {SECRET}",
     ],
 )

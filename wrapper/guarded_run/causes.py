@@ -31,3 +31,7 @@ class Cause(StrEnum):
     PREEMPTED = "preempted"
     CANCELLED = "cancelled"
     UNKNOWN = "unknown"
+
+
+# Ends that are no fault of the job's.
+FROM_OUTSIDE = frozenset({Cause.WALLTIME, Cause.PREEMPTED, Cause.CANCELLED})

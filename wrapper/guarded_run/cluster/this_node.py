@@ -44,6 +44,9 @@ class ThisNode:
         pids = {rank.pid for rank in find_ranks(self._tag, self._root_pid)}
         return [process for process in self._processes() if process.pid in pids]
 
+    def has_ranks(self) -> bool:
+        return bool(self._ranks())
+
     def signal_ranks(self, number: int, *, only_if_caught: bool = False) -> bool:
         """Whether any rank got it. Launchers are left out: USR1 kills torchrun."""
         ranks = [rank for rank in self._ranks() if not only_if_caught or tree.catches(rank, number)]

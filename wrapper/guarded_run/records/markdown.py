@@ -4,7 +4,7 @@ import re
 import shlex
 from collections.abc import Iterable, Sequence
 
-from guarded_run.causes import Cause
+from guarded_run.causes import FROM_OUTSIDE, Cause
 from guarded_run.durations import format_duration
 from guarded_run.judging.findings import Group
 from guarded_run.summary import Attempt, Summary
@@ -20,9 +20,7 @@ def where(attempt: Attempt) -> str:
 
 def failure_line(attempt: Attempt) -> str:
     at = "" if attempt.last_step is None else f" after step {attempt.last_step}"
-    blamed = (
-        "" if attempt.cause in (Cause.WALLTIME, Cause.PREEMPTED, Cause.CANCELLED) else f" ({where(attempt)})"
-    )
+    blamed = "" if attempt.cause in FROM_OUTSIDE else f" ({where(attempt)})"
     return f"{attempt.cause}{blamed}{at}" + (f": {_short(attempt.headline)}" if attempt.headline else "")
 
 

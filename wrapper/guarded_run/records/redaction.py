@@ -28,10 +28,10 @@ _NAMED = (
     rf"""(?i)(?:^|[^\w.-])(?P<name>-[\w.-]*{_SECRET_NAME})(?:["'], *|[ \t]+){_VALUE}""",
 )
 _SHAPES = (
-    r"(?P<value>\b(?:hf_[A-Za-z0-9]{20,}|hf_[A-Z0-9_]{16,}|api_org_\w{20,}|gh[pousr]_\w{20,}|github_pat_\w{20,}"
-    r"|glpat-[\w-]{16,}|sk-[\w-]{20,}|xox[a-z]-[\w-]{10,}|(?:AKIA|ASIA)[A-Z0-9]{16}|AIza[\w-]{30,}"
-    r"|nvapi-[\w-]{20,}|wandb_v1_\w{20,}|dapi[0-9a-f]{32}|pypi-[\w-]{30,}|ya29\.[\w-]{20,}"
-    r"|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*)"
+    r"(?P<value>hf_[A-Za-z0-9]{20,}|hf_[A-Z0-9_]{16,}|api_org_\w{20,}|gh[pousr]_[A-Za-z0-9]{20,}"
+    r"|github_pat_\w{20,}|glpat-[\w-]{16,}|xox[a-z]-[\w-]{10,}|AIza[\w-]{30,}|nvapi-[\w-]{20,}"
+    r"|wandb_v1_\w{20,}|ya29\.[\w-]{20,}|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*|dapi[0-9a-f]{32}"
+    r"|(?:AKIA|ASIA)[A-Z0-9]{16}|sk-(?:proj|ant)-[\w-]{20,}|\b(?:sk-[\w-]{20,}|pypi-[\w-]{30,})"
     r"|-----BEGIN [A-Z ]*PRIVATE KEY-----[\s\S]*?(?:-----END [A-Z ]*PRIVATE KEY-----|$))"
 )
 _IN_CONTEXT = (

@@ -5,19 +5,18 @@ import os
 import anyio
 from msgspec.structs import replace
 
-from guarded_run.causes import Cause
+from guarded_run.causes import FROM_OUTSIDE, Cause
 from guarded_run.cluster.roles import node_name
 from guarded_run.commands.launch import Correction, Proposal
 from guarded_run.judging.advice import advice_for
 from guarded_run.judging.findings import Diagnosis
 from guarded_run.planning.attempts import enter_diagnosis
-from guarded_run.planning.budgets import INTERRUPTIONS
 from guarded_run.planning.policy import Plan, Situation, plan_next
 from guarded_run.schedulers.protocol import Changes, Requeued, SchedulerError
 from guarded_run.supervisor.attempt import LiveAttempt
 from guarded_run.supervisor.run import Run
 
-_SCHEDULERS_DOING = frozenset({Cause.CANCELLED, Cause.WALLTIME, Cause.PREEMPTED, Cause.NODE_FAILURE})
+_SCHEDULERS_DOING = FROM_OUTSIDE | {Cause.NODE_FAILURE}
 _OUR_TURN = 1.0  # a scheduler's TERM may reach the job before it reaches the guard
 
 
@@ -105,7 +104,7 @@ class Aftermath:
             diagnosis = Diagnosis(
                 cause=cause, headline=headline, host=host, advice=advice, facts=diagnosis.facts
             )
-        if diagnosis.cause in (Cause.NONE, Cause.CANCELLED, *INTERRUPTIONS):
+        if diagnosis.cause in (Cause.NONE, *FROM_OUTSIDE):
             return diagnosis
         if diagnosis.rank is None:
             diagnosis = replace(diagnosis, rank=ending.rank)

@@ -13,6 +13,7 @@ from anyio.abc import TaskGroup
 from msgspec.structs import replace
 
 from guarded_run.causes import Cause
+from guarded_run.cluster.roles import exit_line
 from guarded_run.commands.launch import Launch
 from guarded_run.process.grace import AT_ONCE, CANCELLED
 from guarded_run.process.job import Job
@@ -130,6 +131,8 @@ class LiveAttempt:
             self._end(Ending("signal", Cause.CANCELLED, "the guard's keeper process was killed", CANCELLED))
         if self.job.exit_code == 0 and self._run.others:
             await self._run.others.completion()
+        elif self.job.exit_code and self._run.role.guards > 1 and not self._ended.is_set():
+            await self._listener.add_last_line(self.job.relay, exit_line(self._run.role, self.job.exit_code))
         self._end(Ending("job"))
 
     async def _await_follower(self) -> None:
@@ -189,6 +192,9 @@ class LiveAttempt:
         await self._death_told.wait()
         self._judge_after = self._clock.now() + _TEARDOWN
         if self._run.described.ends_with_a_rank and not self._run.settings.observe:
+            # A message alone ends nothing: a rank can print a launcher's words.
+            if await anyio.to_thread.run_sync(self._node.has_ranks):
+                return
             await self._listener.catch_up(self.job.relay)
             self._tracker.update(self.account.progress)
             if self._would_restart(self):

@@ -111,6 +111,11 @@ class Listener:
                 rest if size > 1 << 20 else min(max((time.monotonic() - began) / _SWEEP_SHARE, rest), 10)
             )
 
+    async def add_last_line(self, relay: Relay, line: bytes) -> None:
+        await anyio.sleep(_GATHER)
+        await self._consume(self._pipe_chunks(relay), _LAST_SWEEP)
+        self._read("stderr", line, self._origin)
+
     async def catch_up(self, relay: Relay) -> None:
         """Reads all that has been written, as is due before a verdict."""
         await self._consume(self._pipe_chunks(relay), _LAST_SWEEP)

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from msgspec import Struct
 
-from guarded_run.causes import Cause
+from guarded_run.causes import FROM_OUTSIDE, Cause
 from guarded_run.judging.verdicts import Verdict
 from guarded_run.records.liveness import LOST_AFTER
 from guarded_run.summary import Attempt
@@ -15,7 +15,6 @@ from guarded_run.views import words
 from guarded_run.views.runs import Run
 from guarded_run.views.safety import clean_line
 
-PLANNED = frozenset({Cause.WALLTIME, Cause.PREEMPTED, Cause.CANCELLED})
 _QUEUE_COMMANDS = {"slurm": "squeue -j", "pbs": "qstat", "condor": "condor_q", "htcondor": "condor_q"}
 _READ_THE_END = "Read the end of its logs"
 _TONES = {"running": "busy", "succeeded": "good", "failed": "bad", "lost": "bad", "stuck": "bad"}
@@ -90,7 +89,7 @@ def argument(run: Run) -> str:
 
 
 def is_fault(attempt: Attempt) -> bool:
-    return attempt.cause != Cause.NONE and attempt.cause not in PLANNED
+    return attempt.cause != Cause.NONE and attempt.cause not in FROM_OUTSIDE
 
 
 def last_interrupted(run: Run) -> Attempt | None:
