@@ -241,7 +241,7 @@ def debugger(job):
     keyboard, typist = os.pipe()
     threading.Timer(job.seconds, os.write, (typist, b"continue\n")).start()
     with open(keyboard) as keys:
-        pdb.Pdb(stdin=keys).set_trace()
+        pdb.Pdb(stdin=keys, stdout=sys.stdout).set_trace()
         print("the debugger has let go")
 
 

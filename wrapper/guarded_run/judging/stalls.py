@@ -65,7 +65,6 @@ class StallJudge:
         self._pacer = Pacer()
         self._signs = Signs()
         self._first_advance: float | None = None
-        self._knows_the_pace = False
         self._killed = False
         self._begin_pause(0.0)
 
@@ -125,7 +124,6 @@ class StallJudge:
             pause = max(signs.advanced_at - self._paused_at, 0)
             self._learn(_ANY, pause)
             self._pacer.progressed(now, pause if before.steps_begun else None)
-            self._knows_the_pace |= before.steps_begun
             if not before.steps_begun:
                 self._first_advance = signs.advanced_at
             self._begin_pause(signs.advanced_at)
@@ -206,7 +204,7 @@ class StallJudge:
             base = _DEADLOCKED if signs.steps_begun and not situation.on_gpus else _DEADLOCKED_UNSURE
         elif chosen is not None and signs.steps_begun and not signs.finished:
             base = chosen
-            if not self._knows_the_pace:  # how long a step takes is not known yet
+            if not signs.several_steps:  # how long a step takes is not known yet
                 base = max(chosen, min(max(10 * chosen, 3 * (self._first_advance or 0)), _WAITING))
         elif not self.limits.would_restart:
             return self._unseen_limit()
