@@ -19,6 +19,7 @@ from guarded_run.cluster.messages import Answer, Kind, Request, Start
 from guarded_run.cluster.protocol import FollowerEnd
 from guarded_run.cluster.roles import node_name
 from guarded_run.commands.launch import LaunchHistory
+from guarded_run.process.grace import Grace
 from guarded_run.process.job import original_environment
 from guarded_run.reading.origins import Origin
 from guarded_run.records.files import open_for_append
@@ -57,10 +58,18 @@ class Agents(Head):
     async def completion(self) -> None:
         return
 
+    async def sweep(self, grace: Grace) -> list[str]:
+        unconfirmed = await super().sweep(grace)
+        # An agent's death may have shown only now.
+        return await super().sweep(grace) if unconfirmed and self._are_due() else unconfirmed
+
+    def unite(self) -> None:
+        return
+
     def restart_obstacle(self) -> str | None:
         return None
 
-    def requeue_obstacle(self) -> str | None:
+    def requeue_obstacle(self, *, planned: bool = False) -> str | None:
         return None
 
     async def close(self, exit_code: int) -> None:
@@ -73,10 +82,7 @@ class Agents(Head):
                 await anyio.to_thread.run_sync(_remove, self._folder, abandon_on_cancel=True)
 
     async def _ask(self, kind: Kind, request: Request, limit: float) -> dict[str, Answer]:
-        one_is_lost = any(
-            not self._is_there(peer) for peer in self._peers.values() if not self._is_here(peer.name)
-        )
-        if (one_is_lost or not self._running()) and time.monotonic() >= self._next_launch_at:
+        if self._are_due():
             self._wanted = True
         if self._thread.ident is None:
             self._thread.start()
@@ -86,6 +92,11 @@ class Agents(Head):
             self._note(f"cannot look at the other nodes: {self._trouble or 'no answer yet'}")
         return answers
 
+    def _are_due(self) -> bool:
+        elsewhere = (peer for name, peer in self._peers.items() if not self._is_here(name))
+        are_all_there = self._running() and all(map(self._is_there, elsewhere))
+        return not are_all_there and time.monotonic() >= self._next_launch_at
+
     def _is_here(self, name: str) -> bool:
         return name == self._prefix + node_name()
 
@@ -93,7 +104,7 @@ class Agents(Head):
         return self._launcher is not None and self._launcher.poll() is None
 
     def _more_may_come(self) -> bool:
-        return self._wanted or (self._running() and super()._more_may_come())
+        return self._wanted or (self._launcher is not None and super()._more_may_come())
 
     def _hosts_but(self, names: set[str]) -> list[str]:
         reached = {report.host for name, report in self._reports.items() if name in names} | {node_name()}

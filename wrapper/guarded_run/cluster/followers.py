@@ -82,7 +82,9 @@ class Followers(Head):
             running = (peer for name, peer in self._peers.items() if self._exit_code(name) is None)
             return not self._more_may_come() and not any(map(self._is_there, running))
 
-        await until(lambda: not self._one_job or (all_done() and not self._first_failure()))
+        await until(
+            lambda: not self._one_job or (all_done() and not self._first_failure()), self._pace.look / 5
+        )
 
     async def sample(self) -> Sample:
         self._paused_until = max(self._paused_until, time.monotonic() + _PAUSE_LASTS + self._pace.silence)
@@ -108,8 +110,15 @@ class Followers(Head):
             return f"no guard answers on {_some(absent)}"
         return None
 
-    def requeue_obstacle(self) -> str | None:
-        return None if self._one_job else "it would also end the step's other tasks, and run them again"
+    def requeue_obstacle(self, *, planned: bool = False) -> str | None:
+        running = [peer for name, peer in self._peers.items() if self._exit_code(name) is None]
+        if self._one_job or (planned and sum(map(self._is_there, running)) == self._members):
+            return None
+        return "it would run the step's other tasks again"
+
+    def unite(self) -> None:
+        if self.requeue_obstacle(planned=True) is None:
+            self._order(replace(self._orders, one_job=True))
 
     async def close(self, exit_code: int) -> None:
         if not self._count:  # nothing is to be launched, on any node

@@ -58,8 +58,11 @@ class OtherNodes(Protocol):
     def restart_obstacle(self) -> str | None:
         """Why the job cannot be launched again in place."""
 
-    def requeue_obstacle(self) -> str | None:
-        """Why the job must not be requeued."""
+    def requeue_obstacle(self, *, planned: bool = False) -> str | None:
+        """Why the job must not be requeued. `planned`: for a time limit or a preemption, after `unite`."""
+
+    def unite(self) -> None:
+        """The allocation ends for every task, so even independent ones stop together, if they all can."""
 
     async def close(self, exit_code: int) -> None:
         """The run is over here; the summary is written."""
