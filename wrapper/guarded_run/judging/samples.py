@@ -32,8 +32,7 @@ class Counters(Struct, frozen=True, kw_only=True, omit_defaults=True):
     io_bytes: int = 0
     main_io_bytes: int = 0
     main_written: int = 0
-    helper_written: int = 0
-    file_bytes: int = 0  # the size of the files that are open for writing, logs aside
+    file_bytes: int = 0  # written so far to the files that are open, logs aside
     network_bytes: int = 0
     downloaded: int = 0  # on connections that receive without being asked
     faults: int = 0  # the rank's own

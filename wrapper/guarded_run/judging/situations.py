@@ -51,7 +51,10 @@ def is_held(sample: Sample) -> bool:
     return (
         "debugger" in waits
         or "output" in waits
-        or set(waits) == {"stopped"}
+        or (
+            set(waits) == {"stopped"}
+            and all((rank.world_size or 0) <= len(waits) for _, rank in sample.ranks())
+        )
         or any(node.launcher_stopped for node in sample.nodes)
     )
 
@@ -139,12 +142,10 @@ def _broken(ranks: Sequence[_Rank], alarms: Sequence[Alarm]) -> Situation | None
         more = f", as are {len(stopped) - 1} more" if stopped[1:] else ""
         return _blame(Kind.BROKEN, f"{stopped[0]} is stopped{more}", None if more else stopped[0])
     leaving = [rank for rank in ranks if rank.sample.wait == "exiting"]
-    # A traceback that the job caught and printed looks the same, so someone must be left waiting.
-    if not any(rank.in_collective for rank in ranks) and len(leaving) < len(ranks):
-        return None
+    awaited = any(rank.in_collective for rank in ranks)
     for alarm in alarms:
         erred = [rank for rank in leaving if alarm.rank in (None, rank.sample.rank)]
-        if erred and (alarm.uncaught or len(leaving) < len(ranks)):
+        if erred and (alarm.uncaught or awaited):
             who = str(erred[0]) if len(erred) == 1 else f"each of {len(erred)} ranks"
             reason = f"{who} hangs while exiting after an error"
             return _blame(Kind.BROKEN, reason, erred[0] if len(erred) == 1 else None, alarm.cause)

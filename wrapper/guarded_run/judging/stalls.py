@@ -10,7 +10,7 @@ from guarded_run.judging.samples import Sample
 from guarded_run.judging.situations import Kind, Situation, assess, is_held
 from guarded_run.judging.stacks import group_stacks
 from guarded_run.judging.verdicts import Learned, State, Verdict
-from guarded_run.judging.work import WorkMeter
+from guarded_run.judging.work import Activity, WorkMeter
 
 NEVER = float("inf")
 
@@ -20,6 +20,7 @@ _LOCKED, _WAITING = 120.0, 600.0
 _UNSEEN = 3600.0
 _UNUSUAL_WORK = 600.0
 _EARLY = 120.0  # a job that stops working this soon has not got past start-up
+_TIME_TO_EXIT = 3.0
 _ANY = "any"
 _STATES: dict[Kind, State] = {
     Kind.BROKEN: "broken",
@@ -65,6 +66,7 @@ class StallJudge:
         self._pacer = Pacer()
         self._signs = Signs()
         self._first_advance: float | None = None
+        self._alive_at = -NEVER  # the last look at which no rank was exiting
         self._killed = False
         self._begin_pause(0.0)
 
@@ -99,7 +101,7 @@ class StallJudge:
 
     def judge(self, now: float, signs: Signs, sample: Sample | None) -> Verdict:
         self._read(now, signs)
-        fresh = sample is not None and now - self._paused_at >= FIRST_LOOK / 2
+        fresh = sample is not None and now - (signs.advanced_at or 0) >= FIRST_LOOK / 2
         if sample is not None and fresh:
             self._look(now, sample)
         if signs.at_prompt or self._held:
@@ -133,30 +135,32 @@ class StallJudge:
     def _look(self, now: float, sample: Sample) -> None:
         self._pacer.cost = max([0.005, *(node.cpu_seconds for node in sample.nodes)])
         activity = self._meter.measure(now, sample)
-        changed = bool(activity.work) != bool(self._work)
         self._held, self._work = is_held(sample), activity.work
+        if all(rank.wait != "exiting" for _, rank in sample.ranks()):
+            self._alive_at = now
+        interval = self._pacer.interval(now - (self._signs.advanced_at or 0))
         if self._work or self._held:
-            if changed:
-                self._outlived(self._looked_at, self._signs)
+            self._outlived(self._looked_at, self._signs)
             self._quiet = _Quiet(now)
             self._warned &= {"working"}
-            interval = self._pacer.interval(now - self._paused_at) if self._work else 2.0
         else:
-            limits = self.limits
-            self._situation = assess(
-                sample, self._signs, activity.opaque, limits.world_size, remote=limits.remote
-            )
-            if self._looks:
-                self._quiet.seen[self._situation.kind] = now, self._situation
-            else:  # one sample has no rates, and says little about the time before it
-                self._quiet.since = max(self._quiet.since, now - FIRST_LOOK - 0.25)
-            interval = self._pacer.interval(now - self._quiet.since)
-            if not self._signs.steps_begun and not self._signs.alarms:
-                interval = max(interval, self._pacer.interval(now - self._paused_at))
-        self._sample, self._looked_at, self._looks = sample, now, self._looks + 1
-        if self._looks == 1 and self._signs.steps_begun:
+            self._assess(now, sample, activity)
+            if self._signs.steps_begun or self._signs.alarms:
+                interval = self._pacer.interval(now - self._quiet.since)
+        if not self._looks and self._signs.steps_begun:
             interval = SHORTEST_INTERVAL
+        self._sample, self._looked_at, self._looks = sample, now, self._looks + 1
         self._next_look = now + interval
+
+    def _assess(self, now: float, sample: Sample, activity: Activity) -> None:
+        # An error that every rank has outlived was caught, however it was printed.
+        alarms = tuple(alarm for alarm in self._signs.alarms if alarm.at > self._alive_at - _TIME_TO_EXIT)
+        signs, limits = replace(self._signs, alarms=alarms), self.limits
+        self._situation = assess(sample, signs, activity.opaque, limits.world_size, remote=limits.remote)
+        if self._looks:
+            self._quiet.seen[self._situation.kind] = now, self._situation
+        else:  # one sample has no rates, and says little about the time before it
+            self._quiet.since = max(self._quiet.since, now - 1.5 * FIRST_LOOK)
 
     def _judge_quiet(self, now: float, fresh: bool) -> Verdict:
         situation = _NO_SAMPLE if self._work else self._situation

@@ -14,7 +14,6 @@ _IO_BYTES = 64_000
 _NETWORK_BYTES = 32_000
 _FABRIC_BYTES = 1_000_000
 _MAIN_THREAD_WRITES = 4_000
-_BACKGROUND_SAVE_BYTES = 16_000
 _FAULTS = 500
 _MAJOR_FAULTS = 5
 _BUSY = 0.1  # of a core
@@ -121,9 +120,7 @@ def _traffic(change: _Change, *, polling: bool) -> Iterator[str]:
         yield "is using the network"
     if change.rate("downloaded"):
         yield "is downloading"
-    growth = change.rate("file_bytes")
-    by_main_or_helper = change.rate("main_written") or change.rate("helper_written")
-    if growth >= _BACKGROUND_SAVE_BYTES or (growth and by_main_or_helper and not polling):
+    if change.rate("file_bytes"):
         yield "is writing a file"
     if change.rate("main_written") >= _MAIN_THREAD_WRITES and not polling:
         yield "is writing"
@@ -137,6 +134,8 @@ def _rank_work(rank: RankSample, change: _Change, new_stack: bool, new_threads: 
         yield "is touching new memory"
     if rank.wait == "socket" and change.rate("main_wakes") and change.rate("network_bytes"):
         yield "is receiving data"
+    if rank.wait == "file" and change.rate("main_wakes") and rank.loop != "waiting":
+        yield "is waiting for storage that answers"
     if new_stack or (rank.loop == "advancing" and change.rate("main_wakes")):
         yield "is running Python code"
     if new_threads and change.busy("python_thread_seconds"):

@@ -1,9 +1,7 @@
 """Adds up what a rank and its helper processes have done so far."""
 
-import contextlib
 import os
 import re
-import stat
 from collections.abc import Collection, Mapping, Sequence
 
 from msgspec.structs import replace
@@ -47,13 +45,12 @@ def rank_counters(
 def _shared(
     processes: Sequence[Process], helpers: Sequence[Process], connections: Mapping[str, Connection]
 ) -> Counters:
-    io = {process: process.numbers("io") for process in processes}
+    io = [process.numbers("io") for process in processes]
     own = sockets.of(processes, connections)
     # A rank's reaped children are helpers that came and went between two looks.
     reaped = sum(process.reaped_seconds for process in processes if process not in helpers)
     return Counters(
-        io_bytes=sum(each.get(key, 0) for each in io.values() for key in ("rchar", "wchar", "read_bytes")),
-        helper_written=sum(io[helper].get("wchar", 0) for helper in helpers),
+        io_bytes=sum(each.get(key, 0) for each in io for key in ("rchar", "wchar", "read_bytes")),
         file_bytes=sum(_file_bytes(process) for process in processes),
         network_bytes=sum(connection.sent + connection.received for connection in own),
         downloaded=sum(connection.received for connection in own if connection.is_download),
@@ -68,7 +65,8 @@ def _file_bytes(process: Process) -> int:
     total = 0
     for fd, name in process.open_files.items():
         if fd > 2 and name.startswith("/") and not name.startswith(_NO_FILES) and not _LOG.search(name):
-            with contextlib.suppress(OSError):
-                if os.lstat(f"/proc/{process.pid}/fd/{fd}").st_mode & stat.S_IWUSR:
-                    total += process.numbers(f"fdinfo/{fd}").get("pos", 0)
+            info = process.numbers(f"fdinfo/{fd}")
+            flags = int(str(info.get("flags", 0)), 8)
+            if flags & (os.O_WRONLY | os.O_RDWR) and not flags & os.O_APPEND:
+                total += info.get("pos", 0)
     return total

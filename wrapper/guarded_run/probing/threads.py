@@ -14,6 +14,7 @@ from guarded_run.probing.pyspy import Frame, PythonThread
 from guarded_run.probing.sources import enclosing_loop
 
 _DEEPEST = 60
+_PLAIN_WAITS: tuple[Wait, ...] = ("sleep", "lock", "pipe", "socket", "child")
 _PATIENT: tuple[Wait, ...] = ("running", "sleep", "socket", "file", "child", "event-loop", "collective")
 
 
@@ -47,9 +48,14 @@ def activity(process: Process, threads: Sequence[PythonThread], job_pids: Collec
         if around.kind == "waiting":  # wherever in the loop it is, it is at the same place
             loop, own = around.kind, replace(frames[index], line=around.first_line)
             stacks = [[own, *frames[index + 1 :]]]
-        elif wait == "sleep" and not any(frame.in_library for frame in frames[:index]):
+        elif wait in _PLAIN_WAITS and not any(_may_poll(frame) for frame in frames[:index]):
             loop = around.kind
     return Activity(wait, shown, str(own), digest(process, stacks), loop, bool(delegates))
+
+
+def _may_poll(frame: Frame) -> bool:
+    """Otherwise a thread that has woken up has gone round its loop."""
+    return frame.in_library and not frame.filename.endswith(("/threading.py", "/queue.py", "/socket.py"))
 
 
 def activity_without_stack(process: Process) -> Activity:
