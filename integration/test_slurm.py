@@ -132,10 +132,12 @@ def test_memory_stops_at_what_a_node_has_and_budgets_carry_over(private_slurm):
     ("partition", "spelling"),
     [
         ("main", "guarded-run {} -- {}"),
+        ("main", f"env PATH={Path(sys.executable).parent} guarded-run {{}} -- /bin/{{}}"),  # no scontrol
         ("grace", "guarded-run {} -- {}"),
         ("grace", "guarded-run {} -- srun {}"),
         ("grace", "srun guarded-run {} -- {}"),
     ],
+    ids=["at-once", "no-scontrol", "grace", "grace-before-srun", "grace-after-srun"],
 )
 def test_a_preempted_job_resumes(private_slurm, partition, spelling):
     lab = private_slurm()

@@ -312,7 +312,6 @@ def test_without_scontrol_the_environment_and_exit_75_do(controller, tmp_path):
     end = int(time.time()) + 600
     adapter = controller.adapter(PATH="/nowhere", SLURM_JOB_END_TIME=str(end))
     assert (adapter.allocation().deadline, adapter.allocation().nodes) == (end, ("n1", "n2"))
-    assert adapter.why_signalled().cause is Cause.CANCELLED
     assert adapter.requeue_obstacle(tmp_path, Cause.WALLTIME, Changes(exclude=("n3",))) is None
     assert "without scontrol" in adapter.requeue_obstacle(tmp_path, Cause.HOST_OOM, Changes(more_memory=True))
     assert adapter.requeue(tmp_path, Cause.WALLTIME, Changes()).exit_code == 75
@@ -339,3 +338,26 @@ def test_a_job_that_a_preemption_cancelled_is_not_revived(controller, tmp_path):
 def test_a_node_that_only_sleeps_has_not_failed(controller, state, failed):
     controller.nodes = {"n3": {"State": state}}
     assert controller.adapter().has_failed("n3.cluster.example") is failed
+
+
+@pytest.mark.parametrize(
+    ("suffix", "expected"),
+    [
+        ("", Interruption(Cause.CANCELLED)),
+        (" DUE to SIGNAL Terminated", Interruption(Cause.CANCELLED)),
+        (" DUE TO TIME LIMIT", Interruption(Cause.WALLTIME)),
+        (" DUE TO PREEMPTION", Interruption(Cause.PREEMPTED, True)),
+        (" DUE TO NODE FAILURE, SEE SLURMCTLD LOG FOR DETAILS", Interruption(Cause.NODE_FAILURE, True)),
+    ],
+)
+def test_without_scontrol_this_runs_line_in_the_log_tells_why(
+    controller, tmp_path, monkeypatch, suffix, expected
+):
+    line = "slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 2027-01-02T14:22:53{} ***\n"
+    log = tmp_path / "slurm-7.out"
+    log.write_text(line.format(" DUE TO JOB REQUEUE"))
+    monkeypatch.setattr(slurm.job_logs, "log_files", lambda named: [log])
+    adapter = controller.adapter(PATH="/nowhere")
+    adapter.arrive(tmp_path)
+    log.write_text(log.read_text() + line.format(suffix))
+    assert adapter.why_signalled() == expected

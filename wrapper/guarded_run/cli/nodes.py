@@ -3,9 +3,9 @@
 import argparse
 import json
 import os
-import re
 import shutil
 import time
+from contextlib import suppress
 
 import msgspec
 
@@ -15,7 +15,7 @@ from guarded_run.records.redaction import inert
 from guarded_run.schedulers.bad_nodes import MOST_NODES, NODE_NAME, BadNodes, cluster_name, known_clusters
 from guarded_run.schedulers.hostlists import expand
 from guarded_run.schedulers.protocol import SchedulerError
-from guarded_run.schedulers.scontrol import scontrol
+from guarded_run.schedulers.slurm_queue import SlurmQueue
 
 EXAMPLES = """\
   guarded-run nodes
@@ -56,12 +56,8 @@ def _this_cluster() -> str:
     if (name := cluster_name(os.environ)) != cluster_name({}):
         return name
     if shutil.which("scontrol"):
-        try:
-            config = scontrol(os.environ, "show", "config", tries=1)
-        except SchedulerError:
-            config = ""
-        if match := re.search(r"^ClusterName\s*=\s*(\S+)", config, re.MULTILINE):
-            return match[1]
+        with suppress(SchedulerError):
+            return SlurmQueue(os.environ).cluster()
     clusters = _in_use()
     if len(clusters) > 1:
         raise UsageError(f"cannot tell which cluster this is; pass --cluster, one of: {', '.join(clusters)}")

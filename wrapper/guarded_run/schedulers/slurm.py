@@ -24,6 +24,7 @@ from guarded_run.schedulers.protocol import (
     SchedulerError,
 )
 from guarded_run.schedulers.scontrol import Record, number, scontrol, show
+from guarded_run.schedulers.slurm_notices import Notices
 from guarded_run.schedulers.slurm_resources import Memory, excludable, more_memory, read_pool
 
 _ACTIVE = ("RUNNING", "SIGNALING", "SUSPENDED", "STOPPED", "CONFIGURING", "RESIZING")
@@ -54,6 +55,7 @@ class Slurm(Scheduler):
         self._was_cancelled = False
         self._ended_for_good = False
         self._run_dir: Path | None = None
+        self._notices = Notices(self._raw_id, ())
         self._saving = threading.Lock()
 
     # A job submitted from inside another inherits that one's array and restart variables.
@@ -74,13 +76,12 @@ class Slurm(Scheduler):
 
     def arrive(self, run_dir: Path) -> list[str]:
         self._run_dir = run_dir
-        if not self.restarts:
-            return []
-        logs = self._logs()
         try:
-            restored = [job_logs.restore(log, run_dir) for log in logs]
-            if logs and not any(restored) and not self._appends():
-                job_logs.rebuild(logs, run_dir)
+            if self.restarts and (logs := self._logs()):
+                restored = [job_logs.restore(log, run_dir) for log in logs]
+                if not any(restored) and not self._appends():
+                    job_logs.rebuild(logs, run_dir)
+            self._notices = Notices(self._raw_id, job_logs.log_files(()))
         except OSError as error:
             return [f"the log from before the requeue could not be put back ({error}); it is in {run_dir}"]
         return []
@@ -120,8 +121,9 @@ class Slurm(Scheduler):
         self._may_come_back = True
         job = self._read_if_possible(tries=2)
         if job is None:
-            end = number(self._running or {}, "EndTime") or number(self._environ, "SLURM_JOB_END_TIME")
-            return Interruption(Cause.WALLTIME if end and time.time() >= end else Cause.CANCELLED)
+            reason = self._notices.reason() or Interruption(Cause.CANCELLED)
+            self._ended_for_good = not reason.comes_back
+            return reason
         requeued = self._was_requeued(job)
         # Only a plain requeue would work then, and that would also undo a cancel.
         self._ended_for_good = not (
@@ -172,6 +174,8 @@ class Slurm(Scheduler):
         self._may_come_back = True
         self._save_logs(run_dir)
         if self._known() is None:
+            if self._notices.reason():
+                return Requeued(exit_code=EXIT_RUN_AGAIN)
             note = "scontrol cannot be used here, so the job script must requeue on exit code 75"
             return Requeued(exit_code=EXIT_RUN_AGAIN, note=note)
         note = ""

@@ -45,7 +45,9 @@ def out_of_service(node: Record) -> bool:
 def more_memory(job: Record, pool: Pool, cpus_per_node: int | None = None) -> Memory | str:
     """Twice as much, or why there is no more. Slurm accepts any amount, and then never runs the job."""
     if "MemPerTres" in job:
-        return "the job asks for its memory per GPU, which Slurm cannot change; raise --mem-per-gpu"
+        return (
+            "after a change of --mem-per-gpu the job's steps would keep the old amount; submit it with more"
+        )
     field = "MinMemoryCPU" if "MinMemoryCPU" in job else "MinMemoryNode"
     before = mebibytes(job, field)
     # Only nodes like its present ones are sure to meet the job's other needs.
