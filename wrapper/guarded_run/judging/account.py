@@ -5,7 +5,8 @@ from itertools import chain, islice
 
 from msgspec import structs
 
-from guarded_run.judging.diagnosis import Case, diagnose
+from guarded_run.judging.case import Case
+from guarded_run.judging.diagnosis import diagnose
 from guarded_run.judging.error_reader import ErrorReader, Place
 from guarded_run.judging.findings import Alarm, Diagnosis, Evidence, Progress, Signs
 from guarded_run.judging.incidents import Incident, Strength
@@ -213,13 +214,15 @@ class Account:
         wanted = max(Strength.FATAL if self._errors.ledger else 1, int(self._allowance))
         lines = list(islice(older, wanted))
         if len(lines) == wanted:
-            anchor = self._tracker.anchor
-            if self.progress.first_step is None and any(map(self._may_be_step, lines)):
+            has_step = any(map(self._may_be_step, lines))
+            if has_step and self.progress.first_step is None:
                 lines += older  # the first step must be exact
-            elif anchor and anchor not in lines[0] and (at := block.rfind(anchor, start, end)) >= 0:
+            elif (anchor := self._tracker.anchor) and not (has_step and any(anchor in n for n in lines)):
                 # The training step may stand further back, behind an evaluation.
-                line = block[block.rfind(b"\n", 0, at) + 1 : block.index(b"\n", at)]
-                lines += [line] if line not in lines else []
+                stop = block.rfind(anchor, start, end)
+                if stop >= 0:
+                    older = self._counters.lines_backwards(block, start, block.index(b"\n", stop))
+                    lines += islice((n for n in older if anchor in n and self._may_be_step(n)), 1)
         self._allowance = max(0.0, self._allowance - len(lines))
         for line in reversed(lines):
             self._count(source, line, now)

@@ -1,47 +1,27 @@
 """Writes up an attempt's end: the cause, who caused it, the evidence and the advice."""
 
 import re
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Sequence
 
-from msgspec import Struct, structs
+from msgspec import structs
 
 from guarded_run.causes import Cause
 from guarded_run.judging.advice import advice_for
+from guarded_run.judging.case import Case
+from guarded_run.judging.culprit import WAITS, culprit_of
 from guarded_run.judging.facts import facts_of_error, facts_of_last_lines
-from guarded_run.judging.findings import Diagnosis, Evidence, Group, Progress
+from guarded_run.judging.findings import Diagnosis, Evidence, Group
 from guarded_run.judging.incidents import Incident, Strength
 from guarded_run.judging.root_cause import is_teardown_noise, root_of, shows_failure
 from guarded_run.judging.verdicts import Verdict
 from guarded_run.reading.exits import ABORTED, KILLED, cause_of_exit, describe_exit
 from guarded_run.reading.lines import text_of
-from guarded_run.reading.origins import Layout, Speaker, global_rank
 
 _MOST_GROUPS = 5
-_FEW_RANKS = 4
 _TIME_TO_DIE = 10.0  # seconds from an uncaught error to the launcher's report
 _LINES_OF_A_MESSAGE = 8
 _NAN_LOSSES = 2
 _BUFFERED_ADVANCES = 12  # output that was written before an error can arrive after it
-# Whoever reports these was only waiting for the culprit.
-_NO_CULPRIT = {Cause.COLLECTIVE_TIMEOUT, Cause.RENDEZVOUS, Cause.STALL}
-_FROM_OUTSIDE = {Cause.WALLTIME, Cause.PREEMPTED, Cause.CANCELLED}
-
-
-class Case(Struct, frozen=True, kw_only=True):
-    """All that the output has shown."""
-
-    incidents: Sequence[Incident]
-    outlived: Sequence[Incident]
-    identities: Mapping[Speaker, Speaker]
-    layout: Layout
-    progress: Progress
-    steps_begun: bool
-    facts: Mapping[str, str]
-    line_counts: Mapping[Hashable, int]
-    last_lines: Sequence[Evidence]
-
-    def rank_of(self, speaker: Speaker) -> int | None:
-        return global_rank(self.identities.get(speaker, speaker), self.layout)
 
 
 def diagnose(case: Case, exit_code: int | None, verdict: Verdict | None) -> Diagnosis:
@@ -187,13 +167,13 @@ def _exit_headline(who: str, code: int) -> str:
 
 
 def _from_incident(case: Case, root: Incident, incidents: Sequence[Incident]) -> Diagnosis:
-    rank, host = _culprit(case, root, incidents)
+    rank, host = culprit_of(case, root, incidents)
     headline = _without_log_header(root.message)
     facts = facts_of_error(root)
     if root.exit_code is not None:
         headline = _exit_headline("a process" if rank is None else f"rank {rank}", root.exit_code)
         facts |= {"probable": "1"} if root.exit_code == KILLED else {}
-    elif root.cause in _NO_CULPRIT and (reporters := _ranks(case, root)):
+    elif root.cause in WAITS and (reporters := case.ranks_of(root)):
         facts["reported_by"] = ", ".join(map(str, reporters[:4])) + (", ..." if len(reporters) > 4 else "")
         headline = f"reported by rank {facts['reported_by']}: {headline}"
     if any(i.cause is Cause.WALLTIME for i in incidents) and root.cause is not Cause.WALLTIME:
@@ -216,50 +196,8 @@ def _from_incident(case: Case, root: Incident, incidents: Sequence[Incident]) ->
     )
 
 
-def _culprit(case: Case, root: Incident, incidents: Sequence[Incident]) -> tuple[int | None, str | None]:
-    is_victim = root.rule.role == "consequence" and root.exit_code is None and root.cause is Cause.NETWORK
-    if root.cause in _NO_CULPRIT or root.cause in _FROM_OUTSIDE or is_victim:
-        return None, None
-    if root.cause is Cause.NODE_FAILURE:
-        return None, next(
-            (i.speaker.host for i in incidents if i.cause is root.cause and i.speaker.host), None
-        )
-    alike = [i for i in incidents if i.cause is root.cause and i.rule.role == "cause"]
-    deaths = [i for i in incidents if i.exit_code is not None and i.cause is not Cause.CANCELLED]
-    first_to_die = next((r for i in deaths if (r := case.rank_of(i.speaker)) is not None), None)
-    ranks = next(filter(None, (_ranks(case, i) for i in (root, *alike))), [])
-    if root.exit_code is not None or len(ranks) == 1:
-        rank = case.rank_of(root.speaker) if len(ranks) > 1 else next(iter(ranks), first_to_die)
-    else:
-        rank = first_to_die if not ranks or first_to_die in ranks else _first_of_few(case, root, ranks)
-    if first_to_die is not None and _is_quoted_in_report(root, deaths):
-        rank = first_to_die
-    known = [*root.speakers, *case.identities.values(), *(s for i in incidents for s in i.speakers)]
-    if rank is not None:
-        hosts = {next((s.host for s in known if s.host and case.rank_of(s) == rank), root.speaker.host)}
-    else:
-        hosts = {speaker.host for speaker in root.speakers}
-    return rank, hosts.pop() if len(hosts) == 1 else None
-
-
-def _first_of_few(case: Case, root: Incident, ranks: Sequence[int]) -> int | None:
-    """An error that many ranks share has no culprit."""
-    known = (rank for speaker in root.speakers if (rank := case.rank_of(speaker)) is not None)
-    return next(known, None) if len(ranks) <= _FEW_RANKS else None
-
-
-def _is_quoted_in_report(root: Incident, deaths: Sequence[Incident]) -> bool:
-    """Then torchrun knows whose error came first, even if that rank's own output is not shown."""
-    reports = [i for i in deaths if i.rule.name == "torchrun-report" and i.source == root.source]
-    return len(reports) == 1 and reports[0].count == 1 and root.line < reports[0].line < root.last_line
-
-
-def _ranks(case: Case, incident: Incident) -> list[int]:
-    return sorted({rank for speaker in incident.speakers if (rank := case.rank_of(speaker)) is not None})
-
-
 def _group(case: Case, incident: Incident) -> Group:
-    ranks = _ranks(case, incident)
+    ranks = case.ranks_of(incident)
     frames = dict.fromkeys(filter(None, (incident.own_frame, *incident.frames[-1:])))
     return Group(
         count=len(ranks) or (incident.count if incident.is_exception else len(incident.speakers)),

@@ -83,6 +83,8 @@ class ErrorReader:
         if (rule is EXCEPTION and not is_exception) or self._rulebook.is_noise(line, rule):
             return None
         groups = hit.pattern.groups(line) if hit else {}
+        if hit and len(line) > _LONGEST_TEXT and (at := hit.pattern.start_in(line)) > _LONGEST_TEXT // 2:
+            line = line[: len(line) - len(message)] + b"... " + line[at:]
         incident = _incident(rule, groups, line, place)
         incident.is_exception = is_exception
         if traceback is None:
@@ -165,6 +167,7 @@ def _incident(rule: Rule, groups: dict[str, str], line: bytes, place: Place) -> 
         line=place.line,
         at=place.at,
         speakers={speaker: None},
+        named_host=speaker.host if "host" in groups else None,
         ends_job=bool(rule.launcher) and not is_from_rank,
         exit_code=exit_code if is_open else None,
     )

@@ -45,6 +45,7 @@ class Incident(Struct, kw_only=True, eq=False):
     own_frame: bytes = b""
     is_exception: bool = False
     exit_code: int | None = None  # as a shell's, when this is a report of a process's end
+    named_host: str | None = None  # the host that the line is about, which need not have printed it
     ends_job: bool = False  # the launcher itself says so, and not a rank that quotes one
     advances: int = 0  # since it was printed
     signature: str = ""

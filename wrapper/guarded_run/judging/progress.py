@@ -144,6 +144,7 @@ class ProgressTracker:
         if counter.recent_as_of != self._advances:
             counter.recent, counter.recent_as_of = counter.recent[-1:], self._advances
         if (epoch, value) in counter.recent:
+            counter.started_over |= value < counter.value / 2
             return False
         counter.recent = (*counter.recent[1 - _RECENT :], (epoch, value))
         new_epoch = epoch != counter.epoch and counter.epoch is not None

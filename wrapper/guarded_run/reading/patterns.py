@@ -68,6 +68,10 @@ class Pattern:
     def occurs_in(self, text: bytes) -> bool:
         return bool(self._alone.matching(text))
 
+    def start_in(self, line: bytes) -> int:
+        found = self._compiled.search(line)
+        return int(found.start()) if found else 0
+
     def groups(self, line: bytes) -> dict[str, str]:
         """The named groups that took part. In a pattern without names, the first group is called "1"."""
         if not self._compiled.groups or not (found := self._compiled.search(line)):

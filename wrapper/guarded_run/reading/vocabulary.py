@@ -40,7 +40,7 @@ _PATTERNS = {
     "fraction": rb"(?<![\w/.=-])(?<!0:)(?P<value>0{1,12}) ?(?:/| of ) {0,12}(?P<total>0{1,12})"
     rb"(?![0/%]|\.0|[ -]00:00:| ?[kmgt]i?b|[a-z])",
     "outer_counter": rb"(?:\[ {0,4}|train: {1,4})(?P<value>0{1,6})(?:/0{1,6})?\]?,? {0,3}\[ *$",
-    "loss": rb"loss(?!_?scal|_?weight|_?coef)(?P<part>[\w/]{0,20}?)[\"' :=(\[|]{1,12}(?:tensor\()?"
+    "loss": rb"loss(?!_?scal|_?weight|_?coef)(?P<part>[\w/]{0,20}?)(?: train)?[\"' :=(\[|]{1,12}(?:tensor\()?"
     rb"(?P<value>-?(?:0{1,12}\.0{0,20}(?:e[-+]?0{1,3})?|0{1,12}(?:e[-+]?0{1,3})?(?![0/:])|nan\b|inf\b))",
     "whole_loss": rb"(?:^|[^\w/.]|total_|train[_/])$",
     "mlperf_count": rb'"(?P<name>step_num|step|samples_count|epoch_num)": (?P<value>0{1,15})',
@@ -81,7 +81,8 @@ _PATTERNS = {
         rb"\b(?:gpu|rank|worker|node|process|device|mem\w*)s?\W{0,3}0+ ?(?:/|of)",
     ),
     "only_mentions": _any(
-        rb"error (?![-0=:]|rate)|warning:|file \"|\.{7} \S+$|stepid|slurmstepd|srun:|^wandb:|http|will |overflow",
+        rb"error (?![-0=:]|rate)|warning:",
+        rb"file \"|\.{7} \S+$|stepid|slurmstepd|srun:|^wandb:|http|will |overflow",
         rb"(?:sav|load|resum|restor)(?:ing|ed?)\b.{0,60}(?:checkpoint|ckpt|model|state|from|at |step)",
         rb"checkpoint.{0,40}(?:saved|loaded|step)|continuing training|start(?:s|ing)? (?:at|from) ",
     ),
