@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -166,8 +167,8 @@ class Agents(Head):
             )
 
     def _end_launcher(self) -> None:
-        if launcher := self._launcher:
-            launcher.kill()
+        if (launcher := self._launcher) and launcher.poll() is None:
+            os.killpg(launcher.pid, signal.SIGKILL)  # it may be a shell around the site's launcher
             with contextlib.suppress(subprocess.TimeoutExpired):
                 launcher.wait(_LEAVING)
 

@@ -1,7 +1,9 @@
 """The far end of the exchange: it carries out the deciding guard's requests on this node."""
 
+import os
 import threading
 import time
+from collections.abc import Mapping
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -9,8 +11,18 @@ from msgspec.structs import replace
 from guarded_run.cluster.exchange import HEAD, Exchange, Pace, Peer
 from guarded_run.cluster.messages import Answer, Kind, Orders, Report, Request
 from guarded_run.cluster.this_node import ThisNode
+from guarded_run.commands.layout import visible_gpus
+from guarded_run.commands.words import number
 
 _HEAD_SILENCE = 60.0
+
+
+def gpus_due(on_first_node: int | None, environ: Mapping[str, str]) -> int | None:
+    """Slurm may give this node, step or task fewer, and then hides the rest."""
+    shares = [on_first_node or 0, visible_gpus(environ)]
+    if "SLURM_JOB_GPUS" in environ or "SLURM_STEP_GPUS" in environ:
+        shares.append(number(environ.get("SLURM_GPUS_ON_NODE")) or 0)
+    return min(share for share in shares if share is not None) or None
 
 
 class Member:
@@ -69,7 +81,8 @@ class Member:
                 case "sweep":
                     answer = replace(answer, yes=node.sweep(request.grace))
                 case "fault":
-                    answer = replace(answer, fault=node.fault(self._run_dir, request.expected_gpus))
+                    gpus = gpus_due(request.expected_gpus, os.environ)
+                    answer = replace(answer, fault=node.fault(self._run_dir, gpus))
         finally:  # after a fault of our own, the empty answer means "not seen" or "not confirmed"
             if self._taken[kind] == request.serial:
                 self._answers[kind] = answer
