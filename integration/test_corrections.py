@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from integration.slurm_support import slurm  # noqa: F401
 from tests.support import ROOT, TRAIN, python
 
 STAND_IN = str(ROOT / "integration" / "jobs" / "gpu_stand_in.py")
@@ -122,3 +123,13 @@ def test_a_long_run_that_is_not_known_to_resume_is_not_restarted(work):
     done = work.guard([sys.executable, *job], timeout=850)
     assert (done.returncode, work.causes) == (1, ["user-error"])
     assert "--resumable" in work.summary["attempts"][0]["reason"]
+
+
+def test_srun_s_tasks_get_the_declared_layout(slurm):  # noqa: F811
+    job = slurm.submit(
+        f"guarded-run -- srun --overcommit python {STAND_IN} --devices 1 --num_nodes 2 --installed 1",
+        *("--nodes=2", "--ntasks-per-node=2", "--overcommit"),
+    )
+    assert job.wait() == "COMPLETED", job.log()
+    assert [attempt["cause"] for attempt in job.summary()["attempts"]] == ["gpu-mapping", "none"]
+    assert "on 2 ranks" in job.log()

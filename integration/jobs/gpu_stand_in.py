@@ -14,8 +14,8 @@ def say(line):
     sys.stdout.flush()
 
 
-def from_launcher(name):
-    return int(os.environ.get(name.replace("SIZE", "WORLD_SIZE")) or os.environ[f"OMPI_COMM_WORLD_{name}"])
+def from_launcher(*names):
+    return next(int(os.environ[name]) for name in names if name in os.environ)
 
 
 def wait_for_ever(peer):
@@ -37,7 +37,8 @@ def main():
     parser.add_argument("--installed", type=int, default=2, help="how many GPUs the node has")
     parser.add_argument("--link", choices=["good", "blocked-pcie", "nvlink", "dead"], default="good")
     options = parser.parse_args()
-    rank, world = from_launcher("LOCAL_RANK"), from_launcher("SIZE")
+    rank = from_launcher("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
+    world = from_launcher("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
     if rank >= options.installed:
         raise RuntimeError("CUDA error: invalid device ordinal")
 
@@ -52,7 +53,7 @@ def main():
 
     is_first = os.environ.get("GUARDED_RUN_ATTEMPT") == "1"
     hangs = {"blocked-pcie": uses_p2p, "nvlink": is_first, "dead": True}.get(options.link, False)
-    if hangs or world > options.installed:
+    if hangs or world > options.installed * (options.num_nodes or 1):
         wait_for_ever(peer)
     for step in range(1, 6):
         time.sleep(0.05)

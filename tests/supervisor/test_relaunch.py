@@ -357,6 +357,7 @@ def test_no_text_of_the_job_s_reaches_a_command(cause, text):
         ("torchrun fastvideo/training/wan.py --output_dir out", None, True),
         ("python t.py --resume", "print(1)", False),
         ("sleep 1", None, False),
+        ("torchrun --help", None, False),
     ],
 )  # fmt: skip
 def test_knows_which_commands_resume(command, script, known):

@@ -16,6 +16,7 @@ from guarded_run.commands.sources import OPTION_MARK, Script, read_source
 from guarded_run.commands.words import UNKNOWN, number
 
 _OFF = ("false", "0", "no", "none", "null", "-1")
+_FILE_ENDINGS = (".json", ".yaml", ".yml")
 _FROM_OPTION = f"{OPTION_MARK}(\\w+){OPTION_MARK}"
 
 
@@ -47,7 +48,7 @@ class Trainer:
     def config(self) -> dict[str, str] | None:
         """Empty if the command names no file, and None if it names one that the guard cannot use."""
         program = self.job.program
-        if not program.options and program.words[-1].text.endswith((".json", ".yaml", ".yml")):
+        if not program.options and any(word.text.endswith(_FILE_ENDINGS) for word in program.words):
             return None  # a script that takes all from one file accepts no option beside it
         path = program.value(*self.profile.config)
         return read_config(self.job.path(path), self.files) if path else {}
