@@ -4,12 +4,15 @@
 
 import contextlib
 import random
+import re
+import resource
 import subprocess
 import time
 
 import psutil
 import pytest
 
+from guarded_run.cli.main import main
 from integration.batch_support import TRAINING, Desk
 from integration.slurm_support import private_slurm, slurm  # noqa: F401
 from tests.support import GUARD
@@ -102,6 +105,8 @@ def test_a_job_lost_with_its_node_is_resubmitted_once_by_daemons_that_keep_being
 
     # Each pair lives a little longer, so the deaths fall on every stage, however slow the machine.
     kill_daemons_at_random(desk, lambda: len(desk.job_ids()) > 1, lambda turn: 0.15 + 0.03 * turn, seed=1)
+    end = time.monotonic() + 3
+    kill_daemons_at_random(desk, lambda: time.monotonic() > end, lambda turn: 1, seed=2)
     daemon = desk.daemon()
     desk.wait_for(lambda: not desk.registered)
     daemon.terminate()
@@ -184,3 +189,36 @@ def test_slurms_refusal_is_one_line_and_registers_nothing(desk):
     done = desk.call([GUARD, "submit", "job.sbatch"])
     assert (done.returncode, done.stderr.count("\n"), desk.registered) == (125, 1, [])
     assert "invalid partition" in done.stderr
+
+
+@pytest.mark.long
+def test_many_runs_are_each_resubmitted_once_by_daemons_that_keep_being_killed(private_desk):
+    desk = private_desk()
+    script = SCRIPT.replace("--out out", "--out out$1").replace(
+        '--steps "$1"', "--steps 6 --fault host-oom@4"
+    )
+    for number in range(20):
+        desk.submit("job.sbatch", script.replace("--resumable", "--resumable --max-restarts 0"), str(number))
+    desk.wait_for(lambda: not desk.run("squeue", "-h"))
+    killed = kill_daemons_at_random(desk, lambda: not desk.registered, lambda turn: 0.5 + 0.02 * turn, seed=3)
+    print(f"{killed} daemons were killed")
+    assert len(desk.job_ids()) == 40
+    assert len(list(desk.path.glob("out*/final.json"))) == 20
+
+
+@pytest.mark.long
+def test_a_round_over_a_thousand_real_jobs(private_desk, monkeypatch):
+    desk = private_desk()
+    desk.write("job.sbatch", SCRIPT)
+    monkeypatch.chdir(desk.path)
+    for name, value in desk.env.items():
+        monkeypatch.setenv(name, value)
+    for _ in range(1000):
+        assert main(["submit", "--no-check", "job.sbatch", "--", "--hold"]) == 0
+    desk.run("sdiag", "--reset")
+    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+    assert desk.daemon_once() == ""
+    after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    print(f"CPU seconds: {after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime:.2f}")
+    assert re.findall(r"(REQUEST_JOB\w+).*count:(\d+)", desk.run("sdiag")) == [("REQUEST_JOB_USER_INFO", "1")]
+    assert len(desk.registered) == 1000

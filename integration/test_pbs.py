@@ -38,10 +38,10 @@ def test_too_many_ranks_is_corrected_well_inside_the_walltime(pbs):
 
 
 def test_a_walltime_resubmission_continues_in_the_same_run_folder(pbs):
-    body = f'echo "note: $NOTE"\nguarded-run -- /bin/echo preparing\n{GUARDED} --steps 220'
+    body = f'echo "note: $NOTE $RUN"\nguarded-run -- /bin/echo preparing\n{GUARDED} --steps 220'
     pbs.run_dir = pbs.run_dir.with_name("pbs-0-2")
     script = pbs.script(body, "-l select=1:ncpus=2:mem=200mb", "-o job.out")
-    qsub(pbs, script, "-l", "walltime=20", "-v", "NOTE='a, -q b'", "-N", "my job")
+    qsub(pbs, script, "-l", "walltime=20", "-v", "NOTE='a, -q b',RUN=007", "-N", "my job")
     pbs.write("job.pbs", "exit 9  # edited for the next experiment\n")
     pbs.wait_until_idle()
 
@@ -51,7 +51,7 @@ def test_a_walltime_resubmission_continues_in_the_same_run_folder(pbs):
     assert pbs.summary["attempts"][1]["first_step"] > first["last_step"] - 6
     assert len({json.dumps([job["Resource_List"], job["Job_Name"]]) for job in pbs.jobs}) == 1
     assert "step 1/220" in (pbs.path / "job.out").read_text()
-    assert "note: a, -q b\n" in (pbs.path / "job.out.after-0").read_text()
+    assert "note: a, -q b 007\n" in (pbs.path / "job.out.after-0").read_text()
 
 
 def test_a_successor_gets_more_memory(pbs):

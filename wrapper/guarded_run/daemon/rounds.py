@@ -11,7 +11,6 @@ from guarded_run.daemon.registry import Entry, Registry, Ticket
 from guarded_run.daemon.sites import Site
 from guarded_run.daemon.standing import GONE, TOO_OLD, Listing, Standing, end_of
 from guarded_run.durations import format_duration
-from guarded_run.errors import UsageError
 from guarded_run.records.redaction import Redactor
 from guarded_run.schedulers import mailbox
 from guarded_run.schedulers.protocol import SchedulerError
@@ -68,8 +67,8 @@ class Round:
             self._beat()
             try:
                 self._attend(entry, queue, listing)
-            except (OSError, ValueError, UsageError, SchedulerError) as error:
-                self._complain(f"job {entry.tickets[0].batches[0]} is left for the next round: {error}")
+            except (OSError, ValueError, SchedulerError) as error:
+                self._complain(f"{self._registry.folder(entry.name)} is left for the next round: {error}")
 
     def _attend(self, entry: Entry, queue: Queue, listing: Listing) -> None:
         for ticket in entry.current_tickets():  # a PBS job's successor, or a job whose receipt was lost

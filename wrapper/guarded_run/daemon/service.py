@@ -55,7 +55,7 @@ class Daemon:
             while True:
                 done = self._round()
                 if done:
-                    self._systemd.status(f"watching {done.watched} jobs")
+                    self._systemd.status(f"watching {done.watched} job(s)")
                 if self._ends_within(min(interval, done.again_in if done else _LOCK_RETRY)):
                     self._systemd.stopping()
                     return 0

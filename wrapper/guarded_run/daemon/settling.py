@@ -56,7 +56,7 @@ class Ruling(NamedTuple):
 
 
 def settle(case: Case) -> Ruling:
-    """It may be repeated after a crash, with the same result. Raises OSError, UsageError, UnansweredError."""
+    """After a crash it gives the same result again. It raises what may pass: OSError, SchedulerError."""
     job = case.job
     try:
         with _opened(case.announcement, case.submission, fence=job.cause is Cause.NODE_FAILURE) as recorder:
@@ -65,11 +65,13 @@ def settle(case: Case) -> Ruling:
             return _Settlement(case, recorder).rule()
     except BlockingIOError:
         return Ruling(f"job {job.id} ended, but its guard is still at work", wait=_SILENCE)
+    except UsageError as error:
+        return Ruling(f"job {job.id} ended, and is left alone: {error}")
 
 
 def give_up(announcement: Announcement, submission: Submission, why: str) -> None:
     """For a run that was to continue, and will not."""
-    with contextlib.suppress(BlockingIOError), _opened(announcement, submission) as recorder:
+    with contextlib.suppress(BlockingIOError, UsageError), _opened(announcement, submission) as recorder:
         if recorder and recorder.summary.outcome == "requeued":
             attempt = recorder.summary.attempts[-1]
             attempt.action, attempt.reason = "stop", why
@@ -84,8 +86,13 @@ def _opened(
     folder = RunFolder(Path(announcement.run_dir))
 
     def own_summary() -> Summary | None:
-        summary = folder.read_summary() if folder.summary_json.exists() else None
-        return summary if summary and summary.guard and summary.guard.pid == announcement.pid else None
+        try:
+            for record in (folder.summary_json, folder.state):
+                record.read_bytes()  # a file system that is away is not a damaged record
+        except FileNotFoundError:
+            return None
+        summary = folder.read_summary()
+        return summary if summary.guard and summary.guard.pid == announcement.pid else None
 
     if own_summary() is None:
         yield None
@@ -94,7 +101,7 @@ def _opened(
         stack.callback(FolderLock(folder, take_over=fence).release)
         summary, state = own_summary(), RunState.load(folder)
         if state is None:
-            raise UsageError(f"{folder.state} is missing or damaged")
+            raise UsageError(f"{folder.state} is damaged")
         redactor = Redactor(state.command, submission.environ)
         yield Recorder(folder, summary, state, redactor) if summary else None
 
@@ -126,7 +133,8 @@ class _Settlement:
         if last is None or last.job_id != job.id or (is_lost and last.action):
             last = self._unrecorded_attempt()
         if last.ended_by is None:
-            last.ended_by, last.ended_at = "lost", self._last_heard
+            written = (part.stat().st_mtime for part in self._recorder.folder.output_parts(last.number))
+            last.ended_by, last.ended_at = "lost", max([self._last_heard, *written])
             enter_diagnosis(last, inquest(self._recorder, job, self._case.announcement))
             self._recorder.log("attempt-ended", cause=last.cause, exit_code=None)
         elif job.cause and job.cause is not last.cause and not self._was_refused:
@@ -241,7 +249,7 @@ def _conclude(recorder: Recorder, submission: Submission, outcome: Outcome, exit
     summary.outcome, summary.exit_code, summary.verdict = outcome, exit_code, None
     recorder.publish()
     if recorder.write_error:  # without the record, the next job would start with a full budget
-        raise UsageError(f"cannot write in {recorder.folder.path}: {recorder.write_error}")
+        raise OSError(f"cannot write in {recorder.folder.path}: {recorder.write_error}")
     recorder.log("plan", action=attempt.action, reason=attempt.reason)
     recorder.log("finished", outcome=outcome, exit_code=exit_code)
     what = f"requeued {attempt.reason}" if outcome == "requeued" else f"not run again: {attempt.reason}"

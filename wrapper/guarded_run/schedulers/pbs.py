@@ -40,6 +40,7 @@ class Pbs(Scheduler):
         self._environ = environ
         self.job_id: str = environ["PBS_JOBID"]
         self._job: PbsJob | None = None  # the newest record
+        self._array: PbsJob | None = None
         self._successor: str | None = None
 
     @cached_property
@@ -51,13 +52,16 @@ class Pbs(Scheduler):
         return "pbs-" + re.sub(r"\W+", "_", self.job_id.partition(".")[0]).rstrip("_")
 
     def arrive(self, run_dir: Path) -> list[str]:
-        if self._job is None or self._job.deadline is None:
-            return ["qstat gave no walltime for this job; pass --walltime to be stopped in time"]
+        if self._job is None:
+            return ["qstat does not show this job, so its time limit is not known; pass --walltime"]
         return []
 
     def leave(self, run_dir: Path) -> None:
         if self._successor:
             self._uphold_cancel()
+        elif self._follows_deleted_job:  # or the rest of the script would run
+            with suppress(SchedulerError):
+                call(["qdel", self.job_id], env=self._environ)
 
     def allocation(self) -> Allocation:
         job = self._read() or self._job or PbsJob()
@@ -166,14 +170,14 @@ class Pbs(Scheduler):
         job = self._job or self._read(tries=2)
         if job is None:
             raise SchedulerError("qstat does not show this job")
-        options, named = submitted_with(job)
+        options, named = submitted_with(self._as_submitted(job), self._environ)
         script, text = self._script(named)
         request = Request(options, directives_in(text)).following(self.job_id, self._workdir())
         changed: tuple[str, ...] = ()
         if changes.more_memory:
             request, changed = request.with_more_memory(node_memory(), job.hosts)
-        if job.name:
-            request = request.with_option("-N", job.name)
+        if name := self._environ.get("PBS_JOBNAME"):  # or it would be named after PBS's copy of the script
+            request = request.with_option("-N", name)
         if "[" not in self.job_id:  # nothing can wait for one task of an array
             request = Request(
                 [*request.options, ("-W", f"depend=afterany:{self.job_id}")], request.directives
@@ -183,6 +187,17 @@ class Pbs(Scheduler):
         theirs = (name for name in job.variables if name not in ours and not name.startswith("PBS_O_"))
         request = request.with_option("-v", ",".join(theirs) if request.value("-V") is None else "")
         return Order(argv=request.exporting(ours).argv(script), variables=ours, changed=changed)
+
+    def _as_submitted(self, job: PbsJob) -> PbsJob:
+        """Only an array's own record has the qsub line, not those of its tasks."""
+        if "[" not in self.job_id:
+            return job
+        if self._array is None:
+            arrays = qstat(self._environ, re.sub(r"\[[0-9]+\]", "[]", self.job_id))
+            if not arrays:
+                raise SchedulerError("qstat does not show this job's array")
+            self._array = next(iter(arrays.values()))
+        return self._array
 
     def _script(self, named: str | None) -> tuple[str, str]:
         """PBS's own copy, where it can be read: the user may have edited the file for the next experiment."""
@@ -194,7 +209,7 @@ class Pbs(Scheduler):
 
     def _submitted_environment(self, job: PbsJob) -> dict[str, str]:
         """As qsub had it, and not as the script has since changed it."""
-        variables = {name: str(value) for name, value in job.variables.items()}
+        variables = job.submitted_variables(self._environ)
         basics = {n.removeprefix("PBS_O_"): v for n, v in variables.items() if n.startswith("PBS_O_")}
         env = {
             name: value

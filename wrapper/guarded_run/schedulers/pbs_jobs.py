@@ -2,10 +2,11 @@
 
 import calendar
 import json
+import math
 import re
 import time
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Struct, field
@@ -16,6 +17,8 @@ from guarded_run.schedulers.protocol import SchedulerError
 
 TOKEN_VARIABLE = "GUARDED_RUN_TICKET"
 JOB_ID = re.compile(r"([0-9]+)(?:\[([0-9]*)\])?(\.[\w.@-]+)?")
+
+_Found = TypeVar("_Found")
 
 _FINISHED, _UNKNOWN = 35, 153  # qstat's exit codes; it still prints the jobs that it knows
 _BEING_RERUN = range(60, 64)
@@ -32,7 +35,6 @@ _CAUSES = {
 
 
 class PbsJob(Struct, frozen=True, kw_only=True):
-    name: str = field(name="Job_Name", default="")
     state: str = field(name="job_state", default="")
     substate: int = 0
     comment: str = ""
@@ -64,6 +66,14 @@ class PbsJob(Struct, frozen=True, kw_only=True):
         """One for each chunk."""
         return [chunk.partition("/")[0] for chunk in self.exec_host.split("+") if chunk]
 
+    def submitted_variables(self, present: Mapping[str, str]) -> dict[str, str]:
+        """qstat prints 007 as 7, rounds long numbers and leaves escapes in. `present` spells them right."""
+        variables = {}
+        for name, printed in self.variables.items():
+            value, own = re.sub(r"""\\(["',\\])""", r"\1", str(printed)), present.get(name)
+            variables[name] = own if own is not None and _is_spelling_of(own, value) else value
+        return variables
+
     @property
     def deleted(self) -> bool:
         return self.substate == _TERMINATED or bool(re.search(r"\bterminated(?: by \S+)?$", self.comment))
@@ -82,6 +92,13 @@ class PbsJob(Struct, frozen=True, kw_only=True):
         return Cause.CANCELLED if self.deleted else _CAUSES.get(self.exit_status or 0)
 
 
+def _is_spelling_of(own: str, printed: str) -> bool:
+    try:
+        return math.isclose(float(own), float(printed), rel_tol=1e-12)
+    except ValueError:
+        return own.lower() == printed.lower()
+
+
 def qstat(environ: Mapping[str, str], *words: str, tries: int = 3, timeout: float = 20) -> dict[str, PbsJob]:
     # It prints times without a zone, in that of its caller.
     env = {**environ, "TZ": "UTC0"}
@@ -89,14 +106,15 @@ def qstat(environ: Mapping[str, str], *words: str, tries: int = 3, timeout: floa
     return parse_jobs(call(argv, env=env, tries=tries, timeout=timeout, ok=(0, _FINISHED, _UNKNOWN)))
 
 
-def with_history(environ: Mapping[str, str], argv: Sequence[str], timeout: float = 20) -> dict[str, PbsJob]:
-    """Finished jobs too, if the server keeps them."""
+def with_history(look_up: Callable[..., _Found]) -> _Found:
+    """`look_up("-x")` finds finished jobs too. A server that keeps none refuses, often with exit code 0."""
     try:
-        return qstat(environ, "-x", *argv, timeout=timeout)
+        if found := look_up("-x"):
+            return found
     except SchedulerError as error:
         if "history" not in str(error):
             raise
-    return qstat(environ, *argv, timeout=timeout)
+    return look_up()
 
 
 def parse_jobs(text: str) -> dict[str, PbsJob]:

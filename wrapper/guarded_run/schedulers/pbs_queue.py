@@ -8,7 +8,7 @@ from contextlib import suppress
 from guarded_run.schedulers import mailbox
 from guarded_run.schedulers.calls import call
 from guarded_run.schedulers.pbs import batch_in
-from guarded_run.schedulers.pbs_jobs import JOB_ID, TOKEN_VARIABLE, PbsJob, with_history
+from guarded_run.schedulers.pbs_jobs import JOB_ID, TOKEN_VARIABLE, PbsJob, qstat, with_history
 from guarded_run.schedulers.pbs_request import (
     Request,
     directives_in,
@@ -71,19 +71,17 @@ class PbsQueue(Queue):
     def jobs(self, batches: Collection[str]) -> list[Job]:
         if not batches:  # qstat would list everybody's
             return []
-        found = with_history(self._environ, ["-t", *batches], timeout=120)
+        # Without -E each id is a request of its own, and OpenPBS 23 prints only the first as JSON.
+        found = with_history(
+            lambda *history: qstat(self._environ, *history, "-E", "-t", *batches, timeout=120)
+        )
         return [job for job_id, record in found.items() if (job := _job(job_id, record))]
 
     def search(self, missing: Collection[str]) -> list[Job]:
         """qstat cannot both pick a user's jobs and print JSON."""
         argv = ["qselect", "-u", getpass.getuser()]
-        try:
-            listed = call([*argv, "-x"], env=self._environ, timeout=60)
-        except SchedulerError as error:
-            if "history" not in str(error):
-                raise
-            listed = call(argv, env=self._environ, timeout=60)
-        return self.jobs([word for word in listed.split() if JOB_ID.fullmatch(word)][-_MOST_IDS:])
+        listed = with_history(lambda *history: call([*argv, *history], env=self._environ, timeout=60).split())
+        return self.jobs([word for word in listed if JOB_ID.fullmatch(word)][-_MOST_IDS:])
 
 
 def _request(submission: Submission) -> Request:
@@ -98,7 +96,7 @@ def _job(job_id: str, record: PbsJob) -> Job | None:
     if record.ended:
         details["hosts"] = " ".join(record.hosts)
         with suppress(SchedulerError):
-            if resources := [option for option in submitted_with(record)[0] if option[0] == "-l"]:
+            if resources := [option for option in submitted_with(record, {})[0] if option[0] == "-l"]:
                 details["resources"] = shlex.join(words_of(resources))
     return Job(
         id=job_id,

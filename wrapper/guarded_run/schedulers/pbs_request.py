@@ -43,12 +43,12 @@ def parse_options(words: Sequence[str]) -> list[Option]:
     return options
 
 
-def submitted_with(job: PbsJob) -> tuple[list[Option], str | None]:
+def submitted_with(job: PbsJob, present: Mapping[str, str]) -> tuple[list[Option], str | None]:
     """The options on a job's qsub line, and the script that it named."""
     line = job.submit_arguments
-    for name, value in job.variables.items():
-        if " " in str(value):  # or `-v ARGS="-q debug"` would turn into an option
-            line = re.sub(rf"(?<![\w]){re.escape(name)}=(['\"]?){re.escape(str(value))}\1", name, line)
+    for name, value in job.submitted_variables(present).items():
+        if " " in value:  # or `-v ARGS="-q debug"` would turn into an option
+            line = re.sub(rf"(?<![\w]){re.escape(name)}=(['\"]?){re.escape(value)}\1", name, line)
     words = line.split()
     if "--" in words:
         raise SchedulerError("the job was submitted as a command, not as a script")
