@@ -65,7 +65,7 @@ def _claim_in_series(path: Path, command: Sequence[str], scheduler: Scheduler) -
     ran_before = False
     for folder in series:
         summary, state = _history(folder)
-        if summary and state and not _is_unfinished(summary):
+        if summary and state and not _goes_on(summary, state, scheduler):
             if state.command == list(command):
                 ran_before = True
                 is_rerun = (scheduler.job_id, scheduler.restarts) != (state.job_id, state.job_restarts)
@@ -95,10 +95,13 @@ def _open(folder: RunFolder, command: Sequence[str], scheduler: Scheduler) -> Cl
         folder.path.chmod(0o700)
         (folder.path / ".gitignore").write_text("*\n")
     summary, state = _history(folder)
-    is_later_start = state and state.job_id == scheduler.job_id and scheduler.restarts > state.job_restarts
-    lock = FolderLock(folder, take_over=bool(is_later_start))
+    lock = FolderLock(folder, take_over=_is_later_start(state, scheduler))
     _list_for_status(folder.path)
-    if summary and _is_unfinished(summary) and (not state or _same_program(state.command, command)):
+    if (
+        summary
+        and _goes_on(summary, state, scheduler)
+        and (not state or _same_program(state.command, command))
+    ):
         return Claim(folder, lock, summary, state)
     _set_aside(folder)
     return Claim(folder, lock)
@@ -109,6 +112,15 @@ def _history(folder: RunFolder) -> tuple[Summary | None, RunState | None]:
         return folder.read_summary(), RunState.load(folder)
     except UsageError:
         return None, None
+
+
+def _is_later_start(state: RunState | None, scheduler: Scheduler) -> bool:
+    return state is not None and state.job_id == scheduler.job_id and scheduler.restarts > state.job_restarts
+
+
+def _goes_on(summary: Summary, state: RunState | None, scheduler: Scheduler) -> bool:
+    """A job that was requeued by hand keeps its history, and with it the way back to its checkpoint."""
+    return _is_unfinished(summary) or (summary.outcome != "succeeded" and _is_later_start(state, scheduler))
 
 
 def _is_unfinished(summary: Summary) -> bool:

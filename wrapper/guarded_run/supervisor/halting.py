@@ -53,6 +53,8 @@ class Halt:
             leftovers = partial(run_sync, self._node().await_leftovers, abandon_on_cancel=True)
             await first_of(leftovers, self._run.interruptions.must_stop.wait)
         if self._ending.cause in INTERRUPTIONS:
+            if self._others:
+                self._others.unite()
             await self._ask_for_checkpoint()
         if self._others:
             # No rank may end while any node saves: its launcher would end the rest.

@@ -45,10 +45,10 @@ class Run:
         with self.announcer.contained("writing the summary"):
             self.recorder.publish()
 
-    def requeue_obstacle(self) -> str | None:
+    def requeue_obstacle(self, *, planned: bool = False) -> str | None:
         if self.role.has_neighbours:
             return "other tasks share the job"
-        return self.others.requeue_obstacle() if self.others else None
+        return self.others.requeue_obstacle(planned=planned) if self.others else None
 
     def declared_to_resume(self) -> bool:
         return self.settings.resumable or self.relauncher.known_to_resume()

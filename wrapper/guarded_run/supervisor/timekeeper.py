@@ -47,6 +47,8 @@ class Timekeeper:
         if not has_saved and left <= margin:
             has_saved = bool(run.relauncher.has_checkpoint())
         can_continue = run.resumes() or (has_saved and run.safe_to_rerun())
+        if deadline.is_enforced_by_scheduler and run.requeue_obstacle(planned=True):
+            can_continue = False
         decision = self._timer.decide(now, left, margin, progress, can_continue=can_continue)
         if deadline.allocation.preempted and can_continue and decision != "finishing":
             return Ending("guard", Cause.PREEMPTED, "the scheduler wants the nodes back")
