@@ -116,3 +116,15 @@ def test_a_killed_agent_is_replaced(work):
 
     anyio.run(use)
     assert site.calls == 2
+
+
+def test_a_run_folder_that_cannot_be_written_does_not_hold_up_a_stop(work):
+    (work.path / "nodes").touch()
+
+    async def use():
+        agents = agents_of(work, Site(work, "n1 n2 n3"))
+        with anyio.fail_after(25):
+            assert await agents.sweep(FAILED) == ["n2", "n3"]
+            await agents.close(1)
+
+    anyio.run(use)

@@ -23,6 +23,7 @@ while not os.path.exists("end"):
     time.sleep(0.05)
 pathlib.Path(f"finished-{{task}}-{{attempt}}").touch()
 """
+RESET = "[gloo/transport/tcp/pair.cc:537] Read error [10.0.0.1]:2: Connection reset by peer"
 CONNECT = """
 if task == 0:
     server = socket.create_server(("127.0.0.1", 0))
@@ -74,7 +75,7 @@ def test_a_crash_is_named_before_the_broken_connection_that_it_causes(work, star
     struck = f"""if attempt == 1:
             if task == {culprit}: os.kill(os.getpid(), signal.SIGSEGV)
             (link if task else link[0]).recv(1)
-            raise RuntimeError("[gloo/transport/tcp/pair.cc:537] Read error [10.0.0.1]:2: Connection reset by peer")"""
+            raise RuntimeError({RESET!r})"""
     guards = [start(index, setup=CONNECT, struck=struck) for index in range(2)]
     await_file(work, "started-0-2", "started-1-2")
     assert finish(work, *guards) == [0, 0]
@@ -88,9 +89,9 @@ def test_every_task_gets_the_same_correction_in_its_own_command(work, start):
     torchrun.write_text(
         '#!/bin/sh\necho "$@" > argv-$SLURM_PROCID-$GUARDED_RUN_ATTEMPT\n'
         "[ $GUARDED_RUN_ATTEMPT = 2 ] && exit 0; [ $SLURM_PROCID = 1 ] && exec sleep 600\n"
-        "echo 'torch.distributed.DistNetworkError: The server socket has failed to listen on any local network "
-        "address. port: 12345, useIpv6: false, code: -98, name: EADDRINUSE, message: address already in use'\n"
-        "exit 1"
+        "echo 'torch.distributed.DistNetworkError: The server socket has failed to listen on any local "
+        "network address. port: 12345, useIpv6: false, code: -98, name: EADDRINUSE, "
+        "message: address already in use'; exit 1"
     )
     torchrun.chmod(0o755)
     launch = f"{torchrun} --nnodes 2 --node_rank {{}} --master_addr n1 --master_port 12345 train.py"
@@ -169,7 +170,8 @@ def test_a_folder_that_is_not_shared_costs_only_the_supervision(work, start):
 
 def test_connected_tasks_restart_together(work, start):
     struck = """if (task, attempt) == (1, 1):
-            while b"one_job" not in next(pathlib.Path("run").rglob("head.json")).read_bytes(): time.sleep(0.05)
+            orders = next(pathlib.Path("run").rglob("head.json"))
+            while b"one_job" not in orders.read_bytes(): time.sleep(0.05)
             raise ValueError("bad batch")"""
     guards = [start(index, setup=CONNECT, struck=struck, declared=False) for index in range(2)]
     await_file(work, "started-0-2", "started-1-2")

@@ -43,7 +43,6 @@ class Agents(Head):
         self._prefix = "agent-"
         self._next_launch_at = 0.0
         self._wanted = False
-        self._trouble = ""
         self._complained = False
 
     def begin(self, variables: Mapping[str, str], history: LaunchHistory) -> None:
@@ -84,7 +83,7 @@ class Agents(Head):
 
     async def _ask(self, kind: Kind, request: Request, limit: float) -> dict[str, Answer]:
         if self._are_due():
-            self._wanted = True
+            self._wanted, self._expected_until = True, time.monotonic() + self._pace.arrival
         if self._thread.ident is None:
             self._thread.start()
         answers = await super()._ask(kind, request, limit)
@@ -105,7 +104,9 @@ class Agents(Head):
         return self._launcher is not None and self._launcher.poll() is None
 
     def _more_may_come(self) -> bool:
-        return self._wanted or (self._launcher is not None and super()._more_may_come())
+        if self._wanted:
+            return time.monotonic() < self._expected_until
+        return self._launcher is not None and super()._more_may_come()
 
     def _hosts_but(self, names: set[str]) -> list[str]:
         reached = {report.host for name, report in self._reports.items() if name in names} | {node_name()}
@@ -141,7 +142,6 @@ class Agents(Head):
         self._next_launch_at = time.monotonic() + _RETRY_AFTER[min(self._launches, len(_RETRY_AFTER) - 1)]
         self._launches += 1
         self._prefix, self._peers, self._reports = f"agent-{self._launches:04}-", {}, {}
-        self._expected_until = time.monotonic() + self._pace.arrival
         # -P keeps the job's folder, and any `select.py` in it, off the agent's path.
         agent = [
             sys.executable,

@@ -39,6 +39,7 @@ class Head:
         self._reports: Mapping[str, Report] = {}
         self._serials = itertools.count(1)
         self._expected_until = 0.0  # until then, members that have not been heard are waited for
+        self._trouble = ""
         self._wake = threading.Event()
         self._thread = threading.Thread(target=self._work, name="exchange", daemon=True)
 
@@ -94,7 +95,8 @@ class Head:
 
     def _is_there(self, peer: Peer[Report]) -> bool:
         report = self._reports.get(peer.name)
-        return not (peer.gone or peer.silence > self._pace.silence or (report and report.left))
+        is_away = peer.gone or peer.silence > self._pace.silence or (report and report.left)
+        return not is_away and self._thread.is_alive()
 
     def _more_may_come(self) -> bool:
         return len(self._reports) < self._members and time.monotonic() < self._expected_until
@@ -130,7 +132,9 @@ class Head:
             try:
                 exchange = self._open()
                 break
-            except OSError:
+            except OSError as error:
+                self._expected_until = 0.0
+                self._trouble = f"cannot write to the run folder: {error.strerror}"
                 if self._orders.exit_code is not None:
                     return
                 time.sleep(_BEAT)

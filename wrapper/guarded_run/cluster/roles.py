@@ -58,9 +58,9 @@ def role(environ: Mapping[str, str], described: Described) -> Role:
     layout = described.layout
     if (layout.launcher == "torchrun" and layout.nodes == 1) or _spreads(described):
         return Role(run_suffix=f"{suffix}-task{index}", has_neighbours=True)
-    size = layout.nodes if described.launchers else _number(environ, "WORLD_SIZE")
+    declared = layout.nodes if described.launchers else _number(environ, "WORLD_SIZE")
     # submitit gives its tasks one fate: it requeues them together.
-    one_job = size == tasks or executor is not None
+    one_job = declared == tasks or executor is not None
     return Role(index=index, guards=tasks, run_suffix=suffix, session=session, one_job=one_job)
 
 
