@@ -1,5 +1,6 @@
 """When to look. A look costs CPU time, so pauses that the job makes all the time are not looked into."""
 
+import math
 from collections import deque
 
 FIRST_LOOK = 0.5  # seconds into a pause
@@ -8,7 +9,7 @@ _FIRST_LOOK_IN_STARTUP = 5.0
 _LONGEST_INTERVAL = 120.0
 _SHARE_OF_A_CORE = 0.001
 _MEMORY = 600.0
-_LOOKS_A_PAUSE = 3
+_BACK_OFF = 0.5
 
 
 class Pacer:
@@ -29,12 +30,13 @@ class Pacer:
         while self._pauses and self._pauses[0][0] < now - _MEMORY:
             self._pauses.popleft()
         self._patience = FIRST_LOOK
-        if self._pauses:
-            budget = (now - self._pauses[0][0]) * _SHARE_OF_A_CORE
-            affordable = 1 + int(budget / (self.cost * _LOOKS_A_PAUSE))
-            lengths = sorted((length for _, length in self._pauses), reverse=True)
-            if affordable < len(lengths):
-                self._patience = max(min(1.25 * lengths[affordable] + 0.25, self._relaxed), FIRST_LOOK)
+        budget = (now - self._pauses[0][0]) * _SHARE_OF_A_CORE if self._pauses else 0.0
+        # Afford the longest pauses first. One that has happened only once is no habit, and is free.
+        for length in sorted((length for _, length in self._pauses), reverse=True)[1:]:
+            budget -= self.cost * (2 + math.log(length / FIRST_LOOK, 1 + _BACK_OFF))
+            if budget < 0:
+                self._patience = max(min(1.25 * length + 0.25, self._relaxed), FIRST_LOOK)
+                break
 
     @property
     def _relaxed(self) -> float:
@@ -42,4 +44,4 @@ class Pacer:
 
     def interval(self, unchanged_for: float) -> float:
         """The longer the job has been doing the same, the rarer the looks."""
-        return max(min(unchanged_for / 2, self._relaxed), SHORTEST_INTERVAL)
+        return max(min(unchanged_for * _BACK_OFF, self._relaxed), SHORTEST_INTERVAL)

@@ -20,6 +20,7 @@ _LOCKED, _WAITING = 120.0, 600.0
 _UNSEEN = 3600.0
 _UNUSUAL_WORK = 600.0
 _EARLY = 120.0  # a job that stops working this soon has not got past start-up
+_TIME_TO_LOOK = 0.75  # before --stall-timeout strikes, so that there are stacks to show
 _TIME_TO_EXIT = 3.0
 _ANY = "any"
 _STATES: dict[Kind, State] = {
@@ -67,7 +68,7 @@ class StallJudge:
         self._signs = Signs()
         self._first_advance: float | None = None
         self._alive_at = -NEVER  # the last look at which no rank was exiting
-        self._killed = False
+        self._earlier_kills = dict(learned.kills)
         self._begin_pause(0.0)
 
     def _begin_pause(self, at: float) -> None:
@@ -97,7 +98,9 @@ class StallJudge:
 
     def wants_sample(self, now: float, signs: Signs) -> bool:
         self._read(now, signs)
-        return now >= self._next_look and not signs.at_prompt
+        last_chance = self._paused_at + (self.limits.stall_timeout or NEVER) - _TIME_TO_LOOK
+        due = min(self._next_look, last_chance) if self._looked_at < last_chance else self._next_look
+        return now >= due and not signs.at_prompt
 
     def judge(self, now: float, signs: Signs, sample: Sample | None) -> Verdict:
         self._read(now, signs)
@@ -129,7 +132,7 @@ class StallJudge:
             if not before.steps_begun:
                 self._first_advance = signs.advanced_at
             self._begin_pause(signs.advanced_at)
-        if (signs.alarms and not before.alarms) or len(signs.alarms) > len(before.alarms):
+        if len(signs.alarms) > len(before.alarms):
             self._next_look = min(self._next_look, max(now, self._looked_at + SHORTEST_INTERVAL))
 
     def _look(self, now: float, sample: Sample) -> None:
@@ -222,7 +225,7 @@ class StallJudge:
         return self._grown(max(_UNSEEN, 5 * self._longest(_ANY)), Kind.UNSEEN)
 
     def _grown(self, base: float, kind: Kind) -> float:
-        kills = min(self._learned.kills.get(_STATES[kind], 0), 30)
+        kills = min(self._earlier_kills.get(_STATES[kind], 0), 30)
         return max(base, 3 * self._longest(self._key(kind))) * (1 << kills)
 
     def _usual(self, kind: Kind) -> float:
@@ -259,9 +262,8 @@ class StallJudge:
     def _kill(self, reason: str, *, count: bool = True) -> Verdict:
         situation = _NO_SAMPLE if self._work else self._situation
         state = _STATES[situation.kind]
-        if count and not self._killed and situation.kind is not Kind.BROKEN:
-            self._learned.kills[state] = self._learned.kills.get(state, 0) + 1
-        self._killed = True
+        if count and situation.kind is not Kind.BROKEN:
+            self._learned.kills[state] = self._earlier_kills.get(state, 0) + 1
         return Verdict(
             state="working" if self._work and not count else state,
             action="kill",

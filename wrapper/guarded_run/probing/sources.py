@@ -101,11 +101,11 @@ def _loops(text: bytes) -> Iterator[Loop]:
         if isinstance(node, ast.While | ast.For):
             kind: LoopKind = None
             counts = any(isinstance(each, ast.For | ast.AugAssign) for each in ast.walk(node))
-            if isinstance(node, ast.While) and _only_waits(node, idle, busy):
+            if isinstance(node, ast.While) and isinstance(node.test, ast.Compare) and _reads_clock(node.test):
+                kind = "advancing"  # it will end by itself
+            elif isinstance(node, ast.While) and _only_waits(node, idle, busy):
                 kind = "waiting"
-            elif (counts and node not in in_functions) or (
-                isinstance(node, ast.While) and _reads_clock(node.test)
-            ):
+            elif counts and node not in in_functions:
                 kind = "advancing"
             yield Loop(node.lineno, node.end_lineno or node.lineno, kind)
 
