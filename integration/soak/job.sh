@@ -3,8 +3,9 @@
 trap 'was_told_to_end=1' TERM
 echo "${SLURM_RESTART_COUNT:-0}" >>allocations
 [[ $SOAK_CONSOLE == nohup ]] && trap '' HUP
+exec 3>&2 2>/dev/null # the shell's own "Killed" must not go to a closed pipe
 while [[ -z $was_told_to_end ]]; do
-    bash -c 'echo $$ >>guard.pid; export $SOAK_GUARD_VARIABLES; exec "$@"' guard "$@"
+    bash -c 'echo $$ >>guard.pid; export $SOAK_GUARD_VARIABLES; exec "$@"' guard "$@" 2>&3 3>&-
     code=$?
     echo $code >>exit-codes
     while [[ -e hold ]]; do sleep 0.05; done

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 STEPS = 80
 HANGS = ("lock", "stop", "linger")
 HEALTHY = ("pause", "caught-oom")
-CRASHES = ("exception", "sigkill", "segfault", "ecc")
+CRASHES = ("exception", "sigkill", "segfault")
 
 
 @dataclass
@@ -34,14 +34,16 @@ class Scenario:
 
 def draw(seed):
     chance = random.Random(seed)
-    (launcher,) = chance.choices(["python", "mpirun", "gloo-torchrun", "gloo-mpirun"], [60, 30, 5, 5])
+    (launcher,) = chance.choices(["python", "mpirun", "gloo-torchrun", "gloo-mpirun"], [68, 20, 6, 6])
     is_gloo = launcher.startswith("gloo")
     slurm = None
     if chance.random() < 0.35:
         slurm = chance.choice(["well", "slow", "flaky", "loses-answers", "failing", "absent"])
     resumes = chance.random() < 0.88
 
-    pool = [*HANGS, *HEALTHY, *CRASHES, *["ecc"] * 3 * bool(slurm)]
+    # A job whose only rank is stopped counts as suspended, and a last rank may take its time.
+    hangs = {"python": ("lock", "linger"), "mpirun": ()}.get(launcher, HANGS * 2)
+    pool = [*hangs, *HEALTHY, *CRASHES, *["ecc"] * 4 * bool(slurm)]
     kinds = dict.fromkeys(chance.choices(pool, k=chance.randint(not resumes, 2 if is_gloo else 3)))
     steps = sorted(chance.sample(range(24, STEPS - 10, 10), len(kinds)))
     faults = [f"{kind}@{step}" for kind, step in zip(kinds, steps, strict=True)]

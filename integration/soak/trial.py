@@ -80,7 +80,7 @@ class Trial(Workplace):
                     due[1]()
             self._watch()
             self.timed_out = now > give_up_at
-            time.sleep(0.03)
+            time.sleep(0.05)
         self._watch()
 
     def close(self):
