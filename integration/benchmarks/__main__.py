@@ -7,6 +7,7 @@ python -m integration.benchmarks relay explain --repeats 3
 import argparse
 import re
 import shutil
+import sys
 from pathlib import Path
 
 from integration.benchmarks.commands import commands
@@ -20,7 +21,9 @@ def overhead(options):
     for measure in ROWS:
         if {measure.__name__, "overhead"} & set(options.rows):
             with workplace() as work:
-                rows += measure(work, options.repeats)
+                for row in measure(work, options.repeats):
+                    print(*row[:3], sep=" | ", file=sys.stderr)
+                    rows.append(row)
     return table(["Measure", "The guard", "Peers", "Target", "Holds"], *rows)
 
 

@@ -9,7 +9,7 @@ from tests.views.made_runs import attempt, progress_rows, write_run
 
 def cases(work, scale):
     """Yields what is timed, its usual size, and its command."""
-    steps = f"echo stage $SLURM_JOB_ID\nexport OMP_NUM_THREADS=4\nsrun torchrun --nproc-per-node 2 {TRAIN} --out o\n"
+    steps = f"export OMP_NUM_THREADS=4\nsrun torchrun --nproc-per-node 2 {TRAIN} --out $SLURM_JOB_ID\n"
     (work.path / "job.sbatch").write_text(
         "#!/bin/bash\n#SBATCH --nodes=1\n#SBATCH --time=60\n" + steps * 10 * scale
     )

@@ -9,11 +9,11 @@ STEP = (
 )
 CHATTER = [
     "{clock} [INFO] data.shards: rank {small} opened s3://corpus/v7/part-{number:06}.tar ({other:.1f} MiB)\n",
-    "{clock} [DEBUG] router: layer {small} expert load min {real:.3f} max {other:.3f}, dropped {number} tokens\n",
+    "{clock} [DEBUG] layer {small} expert load min {real:.3f} max {other:.3f}, dropped {number} tokens\n",
     "gpu{small:03}:{number}:{number} [3] NCCL INFO AllReduce: opCount {number:x} sendbuff 0x7f{number:08x} "
     "count {number} datatype 9 op 0 root 0 comm 0x55d{number:08x} [nranks=512] stream 0x1f0\n",
-    "[rank{small}]: /opt/lib/python3.11/site-packages/kit/io.py:{small}: UserWarning: slow read of {other:.2f}s\n",
-    '{{"ts": "{clock}", "level": "info", "id": "{number:x}", "reward": {real:.4f}, "text": "the answer is {small}"}}\n',
+    "[rank{small}]: /opt/site-packages/kit/io.py:{small}: UserWarning: slow read of {other:.2f}s\n",
+    '{{"ts": "{clock}", "id": "{number:x}", "reward": {real:.4f}, "text": "the answer is {small}"}}\n',
 ]
 VICTIM = "torch.distributed.DistBackendError: NCCL error: remote process exited or there was a network error"
 CULPRIT = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 3.06 GiB."
@@ -24,7 +24,7 @@ def lines(step_share, count):
     chance = random.Random(7)
     for index in range(count):
         yield (STEP if chance.random() < step_share else chance.choice(CHATTER)).format(
-            clock=f"2031-05-06 {index // 3600 % 24:02}:{index // 60 % 60:02}:{index % 60:02},{index % 997:03}",
+            clock=f"2031-05-06 {index // 3600 % 24:02}:{index // 60 % 60:02}:{index % 60:02}",
             step=f"@{index:05}",
             real=chance.uniform(1, 3),
             other=chance.expovariate(0.2),
@@ -39,7 +39,8 @@ def write_log(path, megabytes, step_share):
         for number in itertools.count(1):
             log.write(block.replace(b"@", b"%d" % number))
             if log.tell() >= megabytes * 1e6:
-                return log.tell() / 1e6
+                break
+    return path.stat().st_size / 1e6
 
 
 def write_tracebacks(path, ranks, culprit):

@@ -35,7 +35,8 @@ import os, time
 for step in range(1, 30 * 86400 + 1):
     print(f"iteration {step} | lm loss {9 / step**0.1:.4f}")
     if step % 600 == 0:
-        print(f"Saved checkpoint to /ckpt/iter_{step}\\n[rank{step % 4099}]: OSError: shard {step:x} timed out")
+        print(f"Saved checkpoint to /ckpt/iter_{step}")
+        print(f"[rank{step % 4099}]: OSError: shard {step:x} timed out")
     if step in (3 * 86400, 30 * 86400):
         open(f"day-{step // 86400}", "w")
         time.sleep(3)
@@ -80,7 +81,7 @@ def startup(work, repeats):
 
 
 def relay(work, repeats):
-    def rate(wrapper, size):
+    def rate(wrapper, size, share):
         """Less its start-up, and `cat`."""
         size = write_log(work.path / "log", size, share)
         loaded, empty = (cost(work, [*wrapper, name], repeats).cpu for name in ("log", "/dev/null"))
@@ -88,8 +89,11 @@ def relay(work, repeats):
 
     grep = "cat $0 | tee copy | grep -cE 'Traceback|out of memory|NCCL WARN|Error|timed out' || true"
     for mix, share in MIXES.items():
-        ours = rate([GUARD, "--", "cat"], 400)
-        tee, pipe = rate([*TORCHRUN, "--tee=3", "--log-dir=tee", "cat"], 100), rate(["sh", "-c", grep], 400)
+        ours = rate([GUARD, "--", "cat"], 400, share)
+        tee, pipe = (
+            rate([*TORCHRUN, "--tee=3", "--log-dir=tee", "cat"], 100, share),
+            rate(["sh", "-c", grep], 400, share),
+        )
         peers = f"`torchrun --tee` {tee:.0f}; `tee` into `grep` {pipe:.0f}"
         target = "twice `torchrun --tee`; aim: 300"
         yield (
@@ -170,8 +174,8 @@ def tracebacks(work, repeats):
     delay = time.time() - (work.path / "printed").stat().st_mtime
     screen = len((work.run_dir / "summary.md").read_text().splitlines())
     is_right = (work.causes, work.summary["attempts"][0]["rank"]) == (["gpu-oom"], 11213)
-    figure = f"{'right' if is_right else 'wrong'} verdict {delay:.1f} s after the last line ({spent.wall:.1f} s in all)"
-    figure += f", {spent.megabytes:.0f} MB, {screen} lines"
+    figure = f"{'right' if is_right else 'wrong'} verdict {delay:.1f} s after the last line"
+    figure += f" ({spent.wall:.1f} s in all), {spent.megabytes:.0f} MB, {screen} lines"
     is_met = is_right and delay < 5 and spent.megabytes < 200 and screen <= 60
     yield "16,384 ranks print tracebacks", figure, "", "5 s, 200 MB, one screen", holds(is_met)
 

@@ -42,7 +42,7 @@ def contenders(ft_launcher):
 
 
 def play(argv, scenes, patience):
-    """Gives (scene, seconds lost): from the fault to the next step. A pause costs nothing unless it is killed."""
+    """Gives (scene, seconds from its start to the next step). A pause costs nothing unless it is killed."""
     with workplace() as work, open(work.path / "console", "w+") as console:
         timeline = work.path / "timeline"
         timeline.touch()

@@ -27,6 +27,7 @@ def violations(trial, weights):
             found.append(f"no valid summary: {error}")
     if summary:
         found += [*true_summary(trial, summary), *no_false_kill(trial, summary)]
+        found += leaves_a_faulty_node(trial, summary)
     return [*found, *stays_cancelled(trial), *finishes(trial, summary, weights)]
 
 
@@ -63,14 +64,21 @@ def no_lost_checkpoint(trial):
 
 
 def no_double_requeue(trial):
-    requeues = trial.lines("requeues")
-    if len(requeues) != len(set(requeues)):
-        yield f"requeued twice from one allocation: {requeues}"
-    has_reason = (
-        trial.scenario.has("ecc") or trial.scenario.walltime or trial.scenario.has("sigkill", "fill_disk")
-    )
-    if requeues and not has_reason:
+    """Slurm counts the requeues that it carries out, and each allocation notes that count."""
+    counts = list(map(int, trial.lines("allocations")))
+    if counts != list(range(len(counts))) and not trial.scenario.has("preempt"):
+        yield f"requeued twice from one allocation: {counts}"
+    reasons = trial.scenario.has("ecc", "sigkill", "fill_disk", "preempt", *HANGS) or trial.scenario.walltime
+    if len(counts) > 1 and not reasons:
         yield "requeued for no reason"
+
+
+def leaves_a_faulty_node(trial, summary):
+    if trial.scenario.slurm in ("well", "slow", "loses-answers") and not trial.scenario.has("preempt"):
+        nodes = trial.lines("nodes")
+        is_known = any(attempt.cause == "gpu-hardware" for attempt in summary.attempts)
+        if is_known and len(nodes) > 1 and len(set(nodes)) == 1:
+            yield f"it came back on the faulty node: {nodes}"
 
 
 def no_bug(trial):
@@ -116,13 +124,16 @@ def finishes(trial, summary, weights):
         if json.loads(final.read_text())["weights"] != weights:
             yield "the final weights differ from an undisturbed run's"
         return
+    last = summary.attempts[-1] if summary and summary.attempts else None
     cannot_requeue = scenario.slurm in ("failing", "flaky")
     excused = (
         trial.attempts_at_cancel is not None
         or not scenario.resumes
         or (scenario.has("ecc") and (cannot_requeue or scenario.slurm in (None, "absent")))
         or (scenario.walltime and cannot_requeue)
+        or (
+            last and not scenario.slurm and "allocation is about to end" in last.reason
+        )  # a failure stays one
     )
     if not excused:
-        last = summary.attempts[-1] if summary and summary.attempts else None
         yield f"it did not finish: exit code {_exit_code(trial)}, {last and (str(last.cause), last.reason)}"

@@ -2,6 +2,7 @@
 # A user who runs the guard again when it was killed, or asks for it with exit code 75.
 trap 'was_told_to_end=1' TERM
 echo "${SLURM_RESTART_COUNT:-0}" >>allocations
+echo "$SLURMD_NODENAME" >>nodes
 [[ $SOAK_CONSOLE == nohup ]] && trap '' HUP
 exec 3>&2 2>/dev/null # the shell's own "Killed" must not go to a closed pipe
 while [[ -z $was_told_to_end ]]; do
