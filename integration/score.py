@@ -13,7 +13,7 @@ from guarded_run.reading.rules import Rulebook
 
 
 def diagnose(log, rulebook):
-    account = Account(rulebook)
+    account = Account(rulebook, is_live=False)
     account.feed(log.name, log.read_bytes(), 0.0)
     account.close(0.0)
     return account.diagnose()

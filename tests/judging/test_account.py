@@ -1,4 +1,5 @@
-import tracemalloc
+import gc
+import sys
 
 import pytest
 from hypothesis import given, settings
@@ -75,7 +76,7 @@ def test_a_log_as_it_is_really_saved(spoil):
 def test_an_error_is_found_anywhere_in_a_huge_line(offset):
     found = read(b"x" * offset + b" " + OOM.encode() + b" y" * 500_000 + b"\n").diagnose()
     assert (found.cause, found.evidence[0].line) == ("gpu-oom", 1)
-    assert "CUDA out of memory" in found.evidence[0].text and len(found.evidence[0].text) <= 4000
+    assert "CUDA" in found.evidence[0].text[:40] and len(found.evidence[0].text) <= 4000
 
 
 def test_an_alarm_lapses_with_progress():
@@ -110,12 +111,9 @@ def test_memory_stays_flat():
         for n in numbers:
             text = traceback(f"ValueError: {word(n)}", caught=True) + bar(1, n + 2, f"{word(n)}: ")
             account.feed("log", f"{text}\n{word(n)} loss 1.5\nstep {n} loss 2.0\n".encode(), float(n))
-        return tracemalloc.get_traced_memory()[0]
+        gc.collect()
+        return sys.getallocatedblocks()
 
     account = Account(Rulebook.load())
-    tracemalloc.start()
-    try:
-        settled, later = feed(range(1000)), feed(range(1000, 2000))
-    finally:
-        tracemalloc.stop()
-    assert later - settled < 100_000
+    settled, later = feed(range(1000)), feed(range(1000, 2000))
+    assert later - settled < 500

@@ -179,3 +179,10 @@ def test_a_custom_progress_line():
     assert read("ping\n", progress=["ping"]).signs().advanced_at == 0
     with pytest.raises(UsageError, match="unknown group 'stp'"):
         Rulebook.load(progress=[r"(?P<stp>\d+)"])
+
+
+def test_a_plain_bar_is_global_at_once_if_its_total_is_expected():
+    account = Account(Rulebook.load())
+    account.expect_steps(900)
+    account.feed("err", (bar(0, 900) + bar(1, 900) + "\n").encode(), 0.0)
+    assert (account.progress.first_step, account.progress.is_global) == (1, True)

@@ -171,3 +171,33 @@ def test_files_read_one_after_the_other_have_no_order():
         account.feed(f"rank-{rank}", text.encode(), 0.0, Origin(rank=rank))
     found = account.diagnose()
     assert (found.cause, found.rank, found.last_step, found.evidence[0].source) == ("gpu-oom", 1, 9, "rank-1")
+
+
+@pytest.mark.parametrize(
+    "prefix", ["[pod/trainer-0/main] ", "trainer-1  | ", "(worker1, rank=1, pid=7) ", "> "]
+)
+def test_a_traceback_behind_an_unknown_prefix(prefix):
+    found = read(traceback("ValueError: boom", prefix) + "other output\n" * 300).diagnose()
+    assert (found.cause, found.groups[0].lines) == (
+        "user-error",
+        ('File "/work/model.py", line 9, in forward',),
+    )
+
+
+def test_a_loader_workers_error_is_found_inside_its_wrapper():
+    inner = traceback("KeyError: 'label'", "[rank1]: ", caught=True, inner='"/work/data.py", line 3, in get')
+    wrapper = traceback("KeyError: Caught KeyError in DataLoader worker process 0.", "[rank1]: ")
+    found = read(wrapper + inner.replace("Traceback", "Original Traceback")).diagnose(exit_code=1)
+    assert (found.headline, found.rank, "/work/data.py" in found.advice[0]) == ("KeyError: 'label'", 1, True)
+
+
+def test_an_error_that_was_outlived_once_is_no_failure_at_the_end_of_a_log():
+    caught = traceback(OOM, caught=True)
+    assert read(steps(1, 2) + caught).diagnose().cause == "gpu-oom"
+    assert read(caught + steps(1, 2) + caught).diagnose().cause == "none"
+    assert read(caught + steps(1, 2) + traceback(OOM)).diagnose().cause == "gpu-oom"
+
+
+def test_a_lost_peer_after_the_last_step_is_teardown():
+    assert read(steps(99, 100) + PEER_CLOSED).diagnose().cause == "none"
+    assert read(steps(98, 99) + PEER_CLOSED).diagnose().cause == "network"

@@ -51,7 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _read(logs: Sequence[Log], rulebook: Rulebook) -> Diagnosis:
-    account = Account(rulebook)
+    account = Account(rulebook, is_live=False)
     with progress_bar(total_size(logs)) as advance:
         for log in logs:
             for chunk in read_log(log, advance, _warn):

@@ -40,7 +40,9 @@ class _Source:
 
 
 class Account:
-    def __init__(self, rulebook: Rulebook, layout: Layout = _UNDECLARED) -> None:
+    def __init__(self, rulebook: Rulebook, layout: Layout = _UNDECLARED, *, is_live: bool = True) -> None:
+        """Saves and prompts matter only while a job `is_live`."""
+        self._skipped = {"counter"} if is_live else {"counter", "checkpoint", "resume", "prompt"}
         self.facts: dict[str, str] = {}
         self._rulebook = rulebook
         self._declared = layout
@@ -84,6 +86,10 @@ class Account:
         for source, state in self._sources.items():
             if state.buffer.unfinished:
                 self.feed(source, b"\n", now)
+
+    def expect_steps(self, total: int) -> None:
+        """An earlier attempt's global counter had this total, so a plain bar that has it is that counter."""
+        self._tracker.training_starts(total)
 
     def stopping(self) -> None:
         """The guard begins to end the job for a reason of its own, so later errors explain nothing."""
@@ -157,7 +163,7 @@ class Account:
 
     def _read_block(self, source: Hashable, state: _Source, raw: bytes, now: float) -> None:
         block = raw.replace(b"\r", b"\n")  # the offsets stay; lines are numbered in `raw`
-        scan = Scan(self._rulebook, block, self.facts)
+        scan = Scan(self._rulebook, block, self._skipped, self.facts)
         position = 0
         for start, end, hits in chain(scan.lines(), [(len(block), 0, [])]):
             if start > position:

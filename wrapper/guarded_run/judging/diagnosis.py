@@ -73,6 +73,9 @@ def _decide(case: Case, exit_code: int | None, verdict: Verdict | None, facts: d
     if is_over and (exit_code is None or (is_noisy and exit_code != KILLED)):
         noise = "; the errors while it shut down do not matter" if is_noisy else ""
         return Diagnosis(cause=Cause.NONE, headline=f"training finished{noise}")
+    is_at_end = case.progress.is_global and case.progress.total and case.progress.step == case.progress.total
+    if exit_code is None and is_at_end:
+        incidents = incidents if any(map(_is_more_than_teardown, incidents)) else []
     if exit_code is None and not any(
         shows_failure(i, case.line_counts[i.source] - i.last_line) for i in incidents
     ):
@@ -80,6 +83,12 @@ def _decide(case: Case, exit_code: int | None, verdict: Verdict | None, facts: d
     if root is None or (is_signal and _exit_says_more(root, exit_code or 0)):
         return _from_exit(case, exit_code)
     return _from_incident(case, root, incidents)
+
+
+def _is_more_than_teardown(incident: Incident) -> bool:
+    if incident.strength is Strength.PRINTED:
+        return incident.rule.role == "cause"
+    return incident.strength > Strength.PRINTED
 
 
 def _overtaken(case: Case, root: Incident | None) -> list[Incident]:
@@ -119,8 +128,8 @@ def _after_verdict(case: Case, verdict: Verdict) -> Diagnosis:
         and (root.rule.role == "cause" or verdict.state == "broken")
     ):
         found = _from_incident(case, root, incidents)
-        if found.rank is None and verdict.rank is not None:
-            found = structs.replace(found, rank=verdict.rank, host=verdict.host)
+        if verdict.rank is not None and found.rank in (None, verdict.rank):
+            found = structs.replace(found, rank=verdict.rank, host=verdict.host or found.host)
         return found
     return Diagnosis(
         cause=verdict.cause,

@@ -73,7 +73,7 @@ class ErrorReader:
                 if mark.kind == "report":
                     return self._read_report(hit, line, who, place)
                 if mark.name == "begins":
-                    self.tracebacks.begin(who)
+                    self.tracebacks.begin(who, message)
                 elif mark.name == "exception":
                     is_exception |= names_exception(message.lstrip())
                 elif mark.kind == "traceback":

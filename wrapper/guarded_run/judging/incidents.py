@@ -71,6 +71,7 @@ class Ledger:
         self._live: dict[str, Incident] = {}
         self._for_rule: dict[str, int] = {}
         self._speakers = 0
+        self._survived: deque[str] = deque(maxlen=64)  # signatures
         self.is_closed = False
         self.outlived: deque[Incident] = deque(maxlen=8)
 
@@ -86,6 +87,8 @@ class Ledger:
         if self.is_closed and new.rule.level != "outside":
             return new
         new.signature = signature_of(new.rule, new.message, new.exit_code)
+        if new.strength is Strength.PRINTED and new.signature in self._survived:
+            new.strength = Strength.WARNING  # this job is known to go on after it
         old = self._live.get(new.signature)
         if old and (old.advances or old.strength < new.strength):
             self._remove(old)
@@ -144,6 +147,8 @@ class Ledger:
         self._remove(incident)
         if incident.strength >= Strength.PRINTED:
             self.outlived.append(incident)
+        if incident.strength is Strength.PRINTED:
+            self._survived.append(incident.signature)
 
     def _remove(self, incident: Incident) -> None:
         del self._live[incident.signature]

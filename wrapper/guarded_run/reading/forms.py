@@ -9,10 +9,10 @@ from functools import lru_cache
 
 from msgspec import Struct
 
+from guarded_run.reading.lines import shape_of
 from guarded_run.reading.origins import split_prefix
 from guarded_run.reading.vocabulary import WORDS as W
 
-_SHAPE = bytes.maketrans(b"123456789", b"000000000")
 Found = re.Match[bytes]
 
 
@@ -48,7 +48,7 @@ class Form(Struct, frozen=True, kw_only=True):
 
 
 def form_of(line: bytes) -> Form | None:
-    return _form_of_shape(line.translate(_SHAPE))
+    return _form_of_shape(shape_of(line))
 
 
 @lru_cache(maxsize=1024)

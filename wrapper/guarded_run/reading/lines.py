@@ -7,6 +7,7 @@ from functools import cache
 BLOCK = 256 << 10
 _LONGEST_LINE = BLOCK  # a longer one is read in overlapping pieces
 _OVERLAP = 1 << 10
+_DIGITS = bytes.maketrans(b"123456789", b"000000000")
 
 
 @cache
@@ -18,6 +19,11 @@ def plain(raw: bytes) -> bytes:
     if b"\x1b" in raw:
         raw = _decoration().sub(b"", raw)
     return raw.replace(b"\b", b"") if b"\b" in raw else raw
+
+
+def shape_of(line: bytes) -> bytes:
+    """With every digit as 0."""
+    return line.translate(_DIGITS)
 
 
 def text_of(line: bytes) -> str:
@@ -51,7 +57,8 @@ class LineBuffer:
                 yield plain(data[start:end])
                 start = end
             elif len(data) >= limit:
-                yield plain(data[start:limit]) + b"\r"
+                # Between words, where there are any: half of a secret would not be recognised as one.
+                yield plain(data[start : data.rfind(b" ", limit - _OVERLAP // 2, limit) + 1 or limit]) + b"\r"
                 start = limit - _OVERLAP
             else:
                 break

@@ -54,8 +54,8 @@ _PIECES = (
     rb"\[[A-Za-z_]{1,20}(?P<local_rank>\d{1,3})\]:",
     # srun --label, Cray's mpiexec --label
     rb"(?:(?P<labelled_host>" + _HOST + rb") )? {0,5}(?P<label>\d{1,6}):(?: |$)",
-    # Ray
-    rb"\([\w.:<> -]{0,80}?pid=(?P<process>\d{1,9})(?:, ip=(?P<ip>[\w.:]{1,45}))?\) ?",
+    # Ray, SkyPilot
+    rb"\([\w.,:=<> -]{0,80}?pid=(?P<process>\d{1,9})(?:, ip=(?P<ip>[\w.:]{1,45}))?\) ?",
     # DeepSpeed's pdsh
     rb"(?P<pdsh>(?:\d{1,3}\.){3}\d{1,3}|localhost|(?!python|h\dpy|urllib|boto)" + _HOST + rb"):(?: |$)",
     # A log collector's time, and a byte order mark

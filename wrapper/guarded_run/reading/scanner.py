@@ -8,10 +8,12 @@ _WINDOWS = (16 << 10, 1 << 10, 0)  # where one has a match, the next size looks 
 
 
 class Scan:
-    """`block` is whole lines. Facts that are `known` are no longer looked for."""
+    """`block` is whole lines. Marks of a `skipped` kind, and facts that are `known`, are passed over."""
 
-    def __init__(self, rulebook: Rulebook, block: bytes, known: Container[str]) -> None:
-        self._rulebook, self._block, self._known = rulebook, block, known
+    def __init__(
+        self, rulebook: Rulebook, block: bytes, skipped: Container[str], known: Container[str]
+    ) -> None:
+        self._rulebook, self._block, self._skipped, self._known = rulebook, block, skipped, known
         self.has_counters = bool(rulebook.progress)  # so far
 
     def lines(self) -> Iterator[tuple[int, int, list[Hit]]]:
@@ -34,7 +36,7 @@ class Scan:
         entry = hit.entry
         if not isinstance(entry, Mark):
             return True
-        if entry.kind == "counter":
-            self.has_counters = True
+        if entry.kind in self._skipped:
+            self.has_counters |= entry.kind == "counter"
             return False
         return entry.kind != "fact" or entry.name not in self._known

@@ -6,9 +6,11 @@ from functools import lru_cache
 
 from msgspec import Struct
 
+from guarded_run.reading.lines import shape_of
+
 _FRAMES_KEPT = 12
 _MOST_OPEN = 40_000
-_PATIENCE = 400  # lines, for each open traceback, before those that never ended are dropped
+_PATIENCE = 100  # lines since a frame, for each open traceback, before those that never ended are dropped
 _ENDINGS = rb"(?:Error|Exception|Interrupt|Exit|Failure|Expired|Timeout|Quit|\.error|\.timeout|\.gaierror)"
 _EXCEPTION = rb"(?:[a-zA-Z_][\w.<>]{0,200})?" + _ENDINGS + rb"(?:\(\w{1,60}\))?(?::|\s*$)"
 _ANY_CLASS = rb"(?:\w{1,60}\.){0,10}_?[A-Z][a-z]\w{0,80}(?:: |:?\s*$)"
@@ -21,6 +23,7 @@ class Traceback(Struct, gc=False):
     from_top: bool = False  # it starts at the main module, so nothing caught the error
     ignored: bool = False  # the interpreter said that it goes on
     chained: bool = False  # raised while the speaker's last error was being handled
+    lead: bytes = b""  # the shape of what stands before its header, which may be an unknown prefix
     waiting: int = 0  # headers without an error yet: ranks that have no prefix share one entry
     indented: bool = False  # the last line was a frame or its code
 
@@ -52,14 +55,16 @@ class Tracebacks:
             self._announced.clear()
         self._announced[who] = how
 
-    def begin(self, who: Hashable) -> None:
-        how = self._announced.pop(who, "")
+    def begin(self, who: Hashable, header: bytes) -> None:
+        lead = header[: max(0, header.find(b"Traceback (most", 0, 300))].rstrip(b" +")
+        how = "ignored" if b"WARN" in lead else self._announced.pop(who, "")
         if len(self.open) < _MOST_OPEN:
             traceback = self.open.setdefault(
                 who, Traceback(ignored=how == "ignored", chained=how == "chained")
             )
             traceback.ignored &= how == "ignored"
             traceback.waiting += 1
+            traceback.lead = shape_of(lead)
             self._lines_left = _PATIENCE * len(self.open)
 
     def follow(self, who: Hashable, message: bytes) -> Traceback | None:
@@ -72,9 +77,12 @@ class Tracebacks:
             self.open.clear()
         if traceback is None:
             return None
+        if traceback.lead and shape_of(message).startswith(traceback.lead):
+            message = message[len(traceback.lead) :].removeprefix(b" ")
         text = message.lstrip(b" \t|")
         if text.startswith(b'File "'):
-            _add_frame(traceback, _shared(text[:300].rstrip()))
+            _add_frame(traceback, _shared(text[:1000].rstrip()))
+            self._lines_left = _PATIENCE * len(self.open)
             return None
         indented = message.startswith(b"  ") and not message.lstrip().startswith(b"| ")
         was_indented, traceback.indented = traceback.indented, indented

@@ -52,7 +52,7 @@ _PATTERNS = {
         rb"total|max|min|num|of|warm_?up|every|per|accum\w*|sav(?:e|ing)|log(?:ging)?|decay|start|stop|end",
         rb"last|first|initial|micro|mini|global|resume|from|until|optimization",
     )
-    + rb")[ _-]|[a-z]{2}[_.-]|--|/|\()$",
+    + rb")[ _-]|[a-z]_|[a-z]{2}[.-]|--|/|\()$",
     "no_setting": rb"(?:val|test|eval|cur|current)_$|0/$|0\)? *\($|train(?:er|ing)?/$",
     "listed": rb"[ \t]{2}|.{0,200}[=:] ?[\[(]0+, |.{0,60},$",
     "statement": rb"(?:.{0,40}[\]:|0] )?(?:global_|eval )?step[ =]0+(?:[ :]|$)",
