@@ -117,13 +117,13 @@ class CondorDesk(Desk):
     def call(self, argv, **popen):
         return super().call(argv, user="nobody", group="nogroup", extra_groups=[], **popen)
 
-    def submit_job(self, body, *lines):
+    def submit_job(self, body, *lines, count=1):
         exports = (
             f"export PATH={Path(GUARD).parent}:/usr/bin:/bin XDG_STATE_HOME={self.env['XDG_STATE_HOME']}"
         )
         self.write("job.sh", f"#!/bin/bash\n{exports}\n{body}\n")
         common = ["executable = job.sh", "output = job.out", "error = job.err", "request_memory = 256"]
-        self.job_id = self.submit("job.sub", "\n".join([*common, *lines, "queue\n"])) + ".0"
+        self.job_id = self.submit("job.sub", "\n".join([*common, *lines, f"queue {count}\n"])) + ".0"
         self.run_dir = self.path / "guarded-runs" / f"condor-{self.job_id}"
 
     def ad(self, name):
@@ -138,7 +138,7 @@ class CondorDesk(Desk):
 
     def close(self):
         if self.job_id:
-            self.call(["condor_rm", self.job_id])
+            self.call(["condor_rm", self.job_id.partition(".")[0]])
 
 
 @pytest.fixture

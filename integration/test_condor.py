@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from integration.batch_support import TRAINING, condor  # noqa: F401
+from tests.support import GUARD
 
 SHARED = ("should_transfer_files = NO",)
 SANDBOX = ("should_transfer_files = YES", "transfer_checkpoint_files = out", "transfer_output_files = out")
@@ -123,3 +124,14 @@ def test_an_error_is_not_retried_and_the_records_come_back(condor):
     condor.submit_job(f"{traced(condor)}\n{GUARDED} --fault exception@0", *SANDBOX)
     condor.wait_until_gone()
     assert (condor.summary["outcome"], condor.causes, len(starts(condor))) == ("failed", ["user-error"], 1)
+
+
+def test_submit_keeps_the_users_own_policy_and_avoids_bad_nodes(condor):
+    condor.run(GUARD, "nodes", "--cluster", "htcondor", "--add", "e1")
+    own = ("max_retries = 1", "requirements = Cpus > 0", "periodic_release = HoldReasonCode == 13")
+    condor.submit_job(f"{traced(condor)}\nexec guarded-run -- false", *SHARED, *own, count=2)
+    condor.wait_for(lambda: condor.daemon_once() is not None and not condor.registered)
+
+    assert [machine for _, machine, _ in starts(condor)] == ["e2.lab"] * 4
+    ad = condor.run("condor_history", condor.job_id, "-limit", 1, "-af:r", "Requirements", "PeriodicRelease")
+    assert "Cpus > 0" in ad and "HoldReasonCode == 13" in ad

@@ -220,5 +220,16 @@ def test_a_round_over_a_thousand_real_jobs(private_desk, monkeypatch):
     assert desk.daemon_once() == ""
     after = resource.getrusage(resource.RUSAGE_CHILDREN)
     print(f"CPU seconds: {after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime:.2f}")
-    assert re.findall(r"(REQUEST_JOB\w+).*count:(\d+)", desk.run("sdiag")) == [("REQUEST_JOB_USER_INFO", "1")]
+    assert re.findall(r"REQUEST_JOB\w+.*count:(\d+)", desk.run("sdiag")) == ["1"]
     assert len(desk.registered) == 1000
+
+
+@pytest.mark.long
+def test_a_job_that_slurm_requeues_by_itself_gets_no_twin(private_desk):
+    desk = private_desk()
+    job = desk.start_job(40, script=SCRIPT.replace("--no-requeue ", ""))
+    daemon = desk.daemon()
+    desk.lose_node_of(job)
+    desk.wait_for(lambda: not desk.registered)
+    daemon.terminate()
+    assert (desk.summary["outcome"], desk.job_ids(), job.restarts) == ("succeeded", [job.id], 1)

@@ -16,7 +16,7 @@ from tests.support import GUARD, ROOT
 UNITS = sorted((ROOT / "systemd").glob("*.service"))
 JOBS = {
     "fails": f"-- {TRAINING}-fails --fault exception@0",
-    "stalls": "--stall-timeout 1s --max-restarts 0 -- sh -c 'echo step 1/9 loss 1; echo step 2/9 loss 1; sleep 99'",
+    "stalls": f"--stall-timeout 1s --max-restarts 0 -- {TRAINING}-stalls --fault lock@4",
     "mistyped": "--no-such-option -- true",
     "limited": f"--resumable --walltime 6s -- {TRAINING}-limited --steps 140",
     "killed": f"--resumable -- {TRAINING}-killed --steps 100",

@@ -53,12 +53,14 @@ def slot(tmp_path):
         ({}, None),
         ({"MaxRuntime": 7200, "AllowedJobDuration": 600}, 600),
         ({"JobFlavour": '"workday"'}, 28800),
+        ({"MaxRuntime": "(60 * 60) * 1.5"}, 5400),
         ({"MaxRuntime": "2 * Hours"}, None),
     ],
 )
 def test_the_nearest_limit_is_the_deadline(slot, attributes, limit):
     condor = slot.condor(**NO_LIMITS | attributes, JobCurrentStartDate=STARTED)
     assert condor.allocation().deadline == (limit and STARTED + limit)
+    assert bool(condor.arrive(slot.run_dir)) == bool(attributes and not limit)
     assert (condor.run_id(), condor.allocation().nodes) == ("condor-1.0", ("e1.lab",))
 
 

@@ -42,7 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
         return 1
     done = submit(submission, queue, dry_run=arguments.dry_run)
     redactor = Redactor(done.order.argv, os.environ)
-    for line in filter(None, (*done.order.changed, *done.order.notes, done.remarks)):
+    for line in filter(None, (*done.order.notes, done.remarks)):
         print(f"guarded-run: {inert(redactor.text(line))}", file=sys.stderr)
     print(done.batch or inert(shlex.join(redactor.command(done.order.argv))))
     return 0

@@ -63,6 +63,13 @@ class Condor(Scheduler):
     def run_id(self) -> str:
         return f"condor-{self.job_id}"
 
+    def arrive(self, run_dir: Path) -> list[str]:
+        return [
+            f"{name} is an expression, so that limit is not known; pass --walltime"
+            for name in ("AllowedExecuteDuration", "AllowedJobDuration", "MaxRuntime")
+            if self._job.number(name) is None and self._job.expression(name) not in ("", "undefined")
+        ]
+
     def allocation(self) -> Allocation:
         started, deadline = min(self._limits().values(), key=lambda limit: limit[1], default=(None, None))
         host = os.uname().nodename

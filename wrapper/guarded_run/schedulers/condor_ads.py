@@ -1,5 +1,6 @@
 """HTCondor's ads as `Name = expression` lines, and the expressions that guarded-run adds to them."""
 
+import math
 import os
 import re
 from collections.abc import Sequence
@@ -19,7 +20,7 @@ _LARGEST_FILE = 4 << 20
 
 
 class Ad:
-    """Only literals are read: any other expression counts as unknown."""
+    """Only literals and their products are read: any other expression counts as unknown."""
 
     def __init__(self, text: str) -> None:
         pairs = (line.partition("=") for line in text.split("\n"))
@@ -38,8 +39,10 @@ class Ad:
         return self._expressions.get(name.lower(), "")
 
     def number(self, name: str) -> int | None:
-        match = re.fullmatch(r'"?(-?[0-9]{1,18})(?:\.[0-9]*)?"?', self.expression(name))
-        return int(match[1]) if match else None
+        factors = re.sub(r'[()" ]', "", self.expression(name)).split("*", 8)  # people write 60 * 60 * 24
+        if all(re.fullmatch(r"-?[0-9]{1,18}(\.[0-9]*)?", factor) for factor in factors):
+            return int(math.prod(map(float, factors)))
+        return None
 
     def text(self, name: str) -> str | None:
         match = re.fullmatch(r'"((?:[^"\\]|\\.)*)"', self.expression(name))

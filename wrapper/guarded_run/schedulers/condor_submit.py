@@ -1,5 +1,6 @@
 """The lines that `guarded-run submit` appends to a submit description, on condor_submit's command line."""
 
+import codecs
 import os
 import re
 from collections.abc import Sequence
@@ -20,15 +21,17 @@ _CHECKPOINT_CODE = 85
 _MOST_STARTS = 1000  # for a command that itself keeps exiting with 75
 
 
-def described(submission: Submission) -> Ad:
+def _described(submission: Submission) -> Ad:
     """The first job's ad, with the file's macros and includes resolved."""
+    if Path(submission.cwd, submission.script).read_bytes().startswith(codecs.BOM_UTF8):
+        raise SchedulerError(f"{submission.script} has a byte order mark; remove it with dos2unix")
     argv = ["condor_submit", "-dry-run", "-", *submission.options, submission.script, *submission.arguments]
     text = call(argv, env=submission.environ, cwd=submission.cwd, timeout=120)
     return Ad(re.split(r"\nProcId=0\n", text)[0])
 
 
 def first_order(submission: Submission, bad_nodes: Sequence[str]) -> Order:
-    job = described(submission)
+    job = _described(submission)
     if job.number("JobUniverse") != _VANILLA:
         raise SchedulerError("only jobs of the vanilla and container universes can be looked after")
     if re.search(r'["\\,\n]', submission.mailbox):
@@ -60,12 +63,11 @@ def first_order(submission: Submission, bad_nodes: Sequence[str]) -> Order:
             submission.script,
             *submission.arguments,
         ),
-        changed=tuple(f"+ {line}" for line in lines),
-        notes=tuple(notes),
+        notes=(*(f"added {line}" for line in lines), *notes),
     )
 
 
-def wrapper_script(job: Ad) -> Path | None:
+def _wrapper_script(job: Ad) -> Path | None:
     """The job's executable, if it is a shell script on this machine."""
     path = Path(job.text("Iwd") or "", job.text("Cmd") or "")
     try:
@@ -102,7 +104,7 @@ def _transfers(job: Ad, mailbox_path: str) -> tuple[list[str], list[str]]:
 
 
 def _about_wrapper(job: Ad) -> list[str]:
-    script = wrapper_script(job)
+    script = _wrapper_script(job)
     text = script.read_text(errors="replace") if script else ""
     if re.search(r"(?m)^[^#]*\bguarded-run ", text) and not re.search(r"\bexec\b.*\bguarded-run ", text):
         return [f"HTCondor signals only {script}, and heeds only its exit code: start the guard with exec"]

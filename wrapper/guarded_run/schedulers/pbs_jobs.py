@@ -120,7 +120,7 @@ def with_history(look_up: Callable[..., _Found]) -> _Found:
 def parse_jobs(text: str) -> dict[str, PbsJob]:
     try:
         # Whatever looks like a number is printed bare, be it a job's name or a learning rate of 1.0e-4.
-        answer = json.loads(text, parse_int=str, parse_float=str, strict=False)
+        answer = json.loads(text or "{}", parse_int=str, parse_float=str, strict=False)
         return msgspec.convert(answer.get("Jobs", {}), dict[str, PbsJob], strict=False)
     except (ValueError, AttributeError, RecursionError) as error:
         raise SchedulerError(f"qstat's answer cannot be read: {error}") from None

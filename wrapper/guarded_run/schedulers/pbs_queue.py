@@ -45,7 +45,7 @@ class PbsQueue(Queue):
                 raise SchedulerError(f"a job that is submitted with {flag} cannot be looked after")
         variables = {mailbox.VARIABLE: submission.mailbox, TOKEN_VARIABLE: token}
         argv = request.exporting(variables).argv(submission.script)
-        return Order(argv=argv, variables=variables, options=submission.options)
+        return Order(argv=argv, variables=variables)
 
     def again(self, submission: Submission, sequel: Sequel) -> Order:
         job = sequel.after

@@ -64,6 +64,10 @@ class _Options:
                 found = word[2:]
         return found
 
+    def requeueing(self) -> list[str]:
+        """Some sites turn it off unless a job asks."""
+        return ["--requeue"] if self.value("--no-requeue") is None else []
+
 
 class SlurmQueue(Queue):
     name = "slurm"
@@ -88,13 +92,12 @@ class SlurmQueue(Queue):
             if given.value(option) is not None:
                 raise SchedulerError(f"a job that is submitted with {option} cannot be looked after")
         added = [] if given.value("--open-mode") else ["--open-mode=append"]
-        if given.value("--no-requeue") is None:
-            added.append("--requeue")
+        added += given.requeueing()
         added += self._exclusion(submission, given, added, bad_nodes)[0]
         variables = {mailbox.VARIABLE: submission.mailbox}
         argv = _sbatch(submission, [*added, *_export(given, variables)])
-        changed = tuple(f"+ {option}" for option in added)
-        return Order(argv=argv, variables=variables, options=submission.options, changed=changed)
+        notes = (f"added {' '.join(added)}",) if added else ()
+        return Order(argv=argv, variables=variables, notes=notes)
 
     def again(self, submission: Submission, sequel: Sequel) -> Order:
         job, given = sequel.after, _Options(submission)
@@ -104,6 +107,7 @@ class SlurmQueue(Queue):
             )
         memory, changed = self._memory(job, given, more=sequel.changes.more_memory)
         added = ["--open-mode=append", "--begin=now", *memory, *([f"--array={job.task}"] if job.task else [])]
+        added += given.requeueing()
         if given.value("--dependency") not in (None, "singleton"):
             added.append("--dependency=")  # it was met before the first job
         exclusion, excluded = self._exclusion(submission, given, added, sequel.changes.exclude)
