@@ -118,6 +118,7 @@ class Supervisor:
     async def _end(self, attempt: Attempt, plan: Plan) -> None:
         run = self._run
         run.cleaned_up &= attempt.ended_by != "job"  # it has written more since a clean-up in the margin
+        is_out_of_time = attempt.cause in INTERRUPTIONS or run.deadline.left() < run.deadline.margin
         if plan.action == "finish":
             run.recorder.summary.next_command = run.relauncher.paste()
             await self._conclude("succeeded", 0)
@@ -128,7 +129,7 @@ class Supervisor:
                 attempt.ended_by == "job" or attempt.exit_code not in (0, _KILLED)
             )
             await self._conclude("cancelled", attempt.exit_code or 0 if is_own else self._signalled_code())
-        elif attempt.cause in INTERRUPTIONS and run.safe_to_rerun() and run.recorder.state.requeue_refused:
+        elif is_out_of_time and run.recorder.state.requeue_refused:
             await self._conclude("stopped", EXIT_RUN_AGAIN)
         else:
             code = attempt.exit_code if attempt.ended_by == "job" else None

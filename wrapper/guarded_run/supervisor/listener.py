@@ -33,6 +33,8 @@ class Listener:
     def __init__(self, run: Run, number: int, clock: AttemptClock, on_read: Callable[[], None]) -> None:
         self._run, self._clock, self._on_read = run, clock, on_read
         self.account = Account(run.rulebook, run.described.layout)
+        if total := next((a.total_steps for a in reversed(run.attempts) if a.global_steps), None):
+            self.account.expect_steps(total)
         self.is_urgent = False
         self._origin = own_origin(run.role, run.recorder.state.command, run.described)
         folder = run.recorder.folder
