@@ -442,11 +442,23 @@ def test_megatron_loads_what_it_saved_and_not_its_starting_weights():
     assert run.command.endswith("--load out --save out")
 
 
-def test_an_unknown_script_s_checkpoint_is_noticed():
-    write("out/old/model.pt")
-    os.utime("out/old/model.pt", (1, 1))
-    run = Run("python t.py")
-    write("data.pt")
-    assert run.relauncher.has_checkpoint() is None
-    write("out/ckpt.pt")
-    assert run.relauncher.has_checkpoint()
+@pytest.mark.parametrize(
+    ("command", "script", "path", "is_its_own"),
+    [
+        ("python t.py --out o1", "x", "o1/checkpoints/5.pt", True),
+        ("./train --save=state.pt", None, "state.pt", True),
+        ("python t.py", "save(f'ckpt_{step}.pt')", "ckpt_5.pt", True),
+        ("python t.py --lr 1", "folder = './results'", "results/model.pt", True),
+        ("python t.py --out o1", "default = 'out'", "out/checkpoint.json", False),
+        ("python t.py --out sweep --name a", "x", "sweep/b/model.pt", False),
+        ("python t.py --out o1", "x", "o1/data.pt", False),
+        ("sleep 600", None, "checkpoints/5.pt", False),
+    ],
+)
+def test_an_unknown_script_s_checkpoint_is_told_from_a_neighbour_s(command, script, path, is_its_own):
+    write(path, "{}")
+    os.utime(path, (1, 1))
+    relauncher = Run(command, script).relauncher
+    assert relauncher.has_checkpoint() is None
+    os.utime(path, (relauncher.history.began_at + 1,) * 2)
+    assert relauncher.has_checkpoint() is (is_its_own or None)

@@ -38,11 +38,11 @@ class Trainer:
         self.job = job
         self.profile = profile
         self.files = files
-        self._source = source
+        self.source = source
 
     @cached_property
     def script(self) -> Script | None:
-        return read_source(self._source) if self._source else None
+        return read_source(self.source) if self.source else None
 
     @cached_property
     def config(self) -> dict[str, str] | None:
@@ -102,7 +102,7 @@ class Trainer:
         return fnmatchcase(name, pattern) or fnmatchcase(name, f"*/{pattern}")
 
     def _uses(self, name: str) -> bool:
-        return name in (self._source or "") and self.script is not None and name in self.script.names
+        return name in (self.source or "") and self.script is not None and name in self.script.names
 
     def _has_mark(self, name: str) -> bool:
         if any(word.text == name for word in self.job.program.words):

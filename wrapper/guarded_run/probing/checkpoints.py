@@ -10,8 +10,6 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from guarded_run.locations import RUNS_FOLDER
-
 _MOST_ENTRIES = 5000
 _DEEPEST_FOLDER = 3
 _LARGEST_JSON = 1 << 20
@@ -30,7 +28,7 @@ _TENSOR_FILES = (
     ".msgpack",
 )
 _SAVED_STATE = r"(?i)ckpt|checkpoint|snapshot|epoch|step|iter|last|latest|best|model|state|weights"
-_NEVER_CHECKPOINTS = (RUNS_FOLDER, "__pycache__", "node_modules", "site-packages", "wandb", "cache")
+_SAVE_FOLDER = r"(?i)ckpt|checkpoint|snapshot|epoch|step|iter|last|latest|models?$|weights"
 
 
 class Checkpoint(NamedTuple):
@@ -71,29 +69,30 @@ def is_complete(path: str, parts: Sequence[str] = ()) -> bool:
         return False
 
 
-def newest_saved_state(folders: Iterable[str], since: float) -> float | None:
-    """For a script of which nothing is known: when it last wrote what looks like a checkpoint."""
+def newest_saved_state(paths: Iterable[str], since: float, *, every_subfolder: bool = False) -> float | None:
+    """For a script of which nothing is known: when it last wrote what looks like a checkpoint.
+
+    A subfolder with any other name may be another job's, as in a sweep.
+    """
     times = []
-    for root in folders:
-        queue, seen = deque([(root, 1)]), 0
-        while queue and seen < _MOST_ENTRIES:
-            folder, depth = queue.popleft()
-            entries = _entries(folder)
-            seen += len(entries)
-            for entry in entries:
-                if entry.name.startswith(".") or entry.name in _NEVER_CHECKPOINTS:
-                    continue
-                if entry.is_dir(follow_symlinks=False):
-                    queue.extend([(entry.path, depth + 1)] if depth < _DEEPEST_FOLDER else [])
-                elif _looks_saved(entry.name, os.path.basename(folder)):
-                    times.append(_saved_at(entry.path))
+    queue = deque((path, 0) for path in paths)
+    for _ in range(_MOST_ENTRIES):
+        if not queue:
+            break
+        path, depth = queue.popleft()
+        folder, name = os.path.split(path.rstrip("/"))
+        if _looks_saved(name, os.path.basename(folder)) and os.path.isfile(path):
+            times.append(_saved_at(path))
+        elif depth == 0 or (depth < _DEEPEST_FOLDER and (every_subfolder or re.search(_SAVE_FOLDER, name))):
+            queue.extend((os.path.join(path, entry), depth + 1) for entry in entries(path))
     return max((time for time in times if time >= since), default=None)
 
 
-def _entries(folder: str) -> list[os.DirEntry[str]]:
+def entries(folder: str) -> list[str]:
+    """Some of its names, if there are very many."""
     try:
-        with os.scandir(folder) as entries:
-            return list(islice(entries, _MOST_ENTRIES // 5))
+        with os.scandir(folder) as found:
+            return [entry.name for entry in islice(found, _MOST_ENTRIES // 5)]
     except (OSError, ValueError):
         return []
 

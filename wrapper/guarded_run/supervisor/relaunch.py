@@ -29,7 +29,6 @@ if TYPE_CHECKING:
     from guarded_run.supervisor.saved_work import SavedWork
 
 _SPANNING_LAUNCHERS = ("srun", "openmpi", "mpich", "deepspeed")
-_MOST_NAMED_FOLDERS = 8
 
 
 class Relauncher:
@@ -219,17 +218,12 @@ class Relauncher:
         )
 
     def _newest_saved_state(self) -> float | None:
-        from guarded_run.probing.checkpoints import newest_saved_state
-
-        job, saved = self._original.job, self.saved_work()
-        if job is None or self.history.began_at is None:
+        job, saved, since = self._original.job, self.saved_work(), self.history.began_at
+        if job is None or since is None or not (saved or job.program.options):
             return None
-        if saved and saved.folder:
-            return newest_saved_state([saved.folder], self.history.began_at)
-        texts = (word.text.rpartition("=")[2] for word in job.program.words[1:])
-        paths = [path for text in texts if text and (path := job.path(text))]
-        named = [path for path in paths if os.path.isdir(path)][:_MOST_NAMED_FOLDERS]
-        return newest_saved_state([*named, job.path(".") or "."], self.history.began_at)
+        from guarded_run.supervisor.saved_work import newest_unknown_checkpoint
+
+        return newest_unknown_checkpoint(job, saved, since)
 
     def _is_alone(self) -> bool:
         job = self._original.job

@@ -2,14 +2,25 @@
 
 import glob
 import os
+import re
 from collections.abc import Sequence
 
+from guarded_run.commands.command import Job
 from guarded_run.commands.launch import Edit, LaunchHistory
 from guarded_run.commands.resuming import how_to_resume
 from guarded_run.commands.trainer import Trainer
 from guarded_run.commands.words import UNKNOWN
-from guarded_run.probing.checkpoints import Checkpoint, find_checkpoints, is_complete
+from guarded_run.probing.checkpoints import (
+    Checkpoint,
+    entries,
+    find_checkpoints,
+    is_complete,
+    newest_saved_state,
+)
 from guarded_run.summary import Attempt
+
+_OUTPUT_OPTION = r"\b(?:out|save|ckpt|checkpoint|work|exp|run)\w*(?:$|-(?:dir|path|folder|root|file))"
+_MOST_NAMED_PATHS = 100
 
 
 class SavedWork:
@@ -74,3 +85,15 @@ class SavedWork:
             return named
         new = [name for name in folders if name not in self._earlier]
         return new if len({os.path.basename(name) for name in new}) <= max(len(self._attempts), 1) else None
+
+
+def newest_unknown_checkpoint(job: Job, saved: SavedWork | None, since: float) -> float | None:
+    """Only where the command or its script points: the working folder may be shared with other jobs."""
+    if saved and saved.folder:
+        return newest_saved_state([saved.folder], since, every_subfolder=saved.folder.strip("./") != "")
+    names = [word.text.rpartition("=")[2] for word in job.program.words[1:_MOST_NAMED_PATHS]]
+    source = saved.trainer.source if saved else None
+    if source and not any(re.search(_OUTPUT_OPTION, option.key) for option in job.program.options):
+        stems = ((name, re.match(r"[^\W\d]{3,}", name)) for name in entries(job.path(".") or "."))
+        names += [name for name, stem in stems if stem and re.search(f"['\"](?:\\./)?{stem[0]}", source)]
+    return newest_saved_state([path for name in names if name and (path := job.path(name))], since)
