@@ -15,6 +15,7 @@ from guarded_run.reading.tracebacks import Traceback, Tracebacks, names_exceptio
 
 _LONGEST_TEXT = 4000
 _MOST_REMEMBERED = 40_000
+_UNKNOWN_PREFIX = rb"^\s*(?:\[[\w:./-]{1,80}\] ?|[a-z][\w.-]{0,80}\d: ){0,2}"
 _STRENGTHS = {
     "warning": Strength.WARNING,
     "error": Strength.PRINTED,
@@ -75,7 +76,7 @@ class ErrorReader:
                 if mark.name == "begins":
                     self.tracebacks.begin(who, message)
                 elif mark.name == "exception":
-                    is_exception |= names_exception(message.lstrip())
+                    is_exception |= names_exception(re.sub(_UNKNOWN_PREFIX, b"", message))
                 elif mark.kind == "traceback":
                     self.tracebacks.announce(who, mark.name)
         hit = _first_rule(hits, line, traceback)

@@ -24,7 +24,6 @@ _EXPLAINS: dict[Cause, set[Cause]] = {
     Cause.GPU_OOM: {Cause.NETWORK, Cause.NATIVE_CRASH, Cause.CUDA_ERROR},
     Cause.GPU_MAPPING: {*_BLOCKED, Cause.NATIVE_CRASH},
     Cause.PORT_IN_USE: _BLOCKED,
-    Cause.CUDA_ERROR: {Cause.NETWORK},
 }
 # Libraries print these and go on, for each optional import and each request that they retry.
 _OFTEN_CAUGHT = {Cause.USER_ERROR, Cause.ENVIRONMENT, Cause.REMOTE_SERVICE, Cause.NUMERICS}

@@ -60,6 +60,7 @@ _PIECES = (
     rb"(?P<pdsh>(?:\d{1,3}\.){3}\d{1,3}|localhost|(?!python|h\dpy|urllib|boto)" + _HOST + rb"):(?: |$)",
     # A log collector's time, and a byte order mark
     rb"\[?\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d[\d.,:+Z-]{0,16}\]?:?[ \t]",
+    rb"[A-Z][a-z]{2} [A-Z][a-z]{2} [ \d]\d [\d:]{8} \d{4}(?=\[)",
     rb"\xef\xbb\xbf",
 )
 _IN_MESSAGE = (

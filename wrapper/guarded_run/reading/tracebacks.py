@@ -12,7 +12,7 @@ _FRAMES_KEPT = 12
 _MOST_OPEN = 40_000
 _PATIENCE = 100  # lines since a frame, for each open traceback, before those that never ended are dropped
 _ENDINGS = rb"(?:Error|Exception|Interrupt|Exit|Failure|Expired|Timeout|Quit|\.error|\.timeout|\.gaierror)"
-_EXCEPTION = rb"(?:[a-zA-Z_][\w.<>]{0,200})?" + _ENDINGS + rb"(?:\(\w{1,60}\))?(?::|\s*$)"
+_EXCEPTION = rb"(?:[a-zA-Z_][\w.<>]{0,200})?" + _ENDINGS + rb"(?: ?\([\w ]{1,60}\))?(?::|\s*$)"
 _ANY_CLASS = rb"(?:\w{1,60}\.){0,10}_?[A-Z][a-z]\w{0,80}(?:: |:?\s*$)"
 _OUTERMOST = (b", in <module>", b"_run_module_as_main", b", in spawn_main")
 
