@@ -3,10 +3,13 @@
 import json
 import socket
 import sys
+import time
+from contextlib import suppress
 
+import psutil
 import pytest
 
-from integration.slurm_support import slurm, wait_until  # noqa: F401
+from integration.slurm_support import private_slurm, slurm, wait_until  # noqa: F401
 from tests.support import MARK, TRAIN
 
 # ruff: noqa: F811
@@ -85,8 +88,16 @@ def agent_steps(job):
     return job.lab.run("squeue", "-s", "-h", "-j", job.id, "-o", "%j").stdout.split().count("guarded-run")
 
 
+def commands(work):
+    found = []
+    for process in work.processes():
+        with suppress(psutil.Error):
+            found.append(process.cmdline())
+    return found
+
+
 def assert_nothing_is_left(work):
-    wait_until(lambda: not work.processes(), 20, lambda: [process.cmdline() for process in work.processes()])
+    wait_until(lambda: not work.processes(), 20, lambda: commands(work))
 
 
 @both_spellings
@@ -186,10 +197,9 @@ def test_a_cancel_ends_all_nodes_for_good(lab, work, spelling):
     assert_nothing_is_left(work)
 
 
-def test_the_agents_come_when_needed_and_go_with_a_killed_guard(lab, work):
+def test_one_step_of_agents_serves_each_look_and_goes_with_a_killed_guard(lab, work):
     job = submit_ranks(lab, ONE_GUARD, steps=3000, after="sleep 600")
     job.wait_for_log("step 5/")
-    assert agent_steps(job) == 0
 
     for _ in range(2):
         (job.run_dir / "stacks.json").unlink(missing_ok=True)
@@ -201,9 +211,7 @@ def test_the_agents_come_when_needed_and_go_with_a_killed_guard(lab, work):
 
     guard = next(process for process in work.processes() if process.pid == job.summary()["guard"]["pid"])
     guard.kill()
-    job.wait_for(
-        lambda: not any({"rank.py", "guarded_run.cluster.agent"} & {*p.cmdline()} for p in work.processes())
-    )
+    job.wait_for(lambda: not any({"rank.py", "guarded_run.cluster.agent"} & {*c} for c in commands(work)))
     job.wait_for(lambda: agent_steps(job) == 0)
 
 
@@ -241,4 +249,91 @@ def test_independent_tasks_outlive_each_others_failure(lab, work, failing):
     assert marks(lab, "started") == {rank: ["1"] for rank in range(4)}
     assert marks(lab, "finished") == {rank: ["1"] for rank in range(4) if rank != failing}
     assert job.restarts == 0
+    assert_nothing_is_left(work)
+
+
+@both_spellings
+def test_a_gpu_fault_on_the_second_node_requeues_without_it(lab, work, spelling):
+    on_step = (
+        "if (rank, attempt, step) == (1, 1, 5): raise RuntimeError('CUDA error: uncorrectable ECC error')"
+    )
+    setup = "mark('host', os.uname().nodename)\nimport atexit; atexit.register(time.sleep, 0.5)"
+    job = submit_ranks(lab, spelling, setup=setup, on_step=on_step, steps="(3000 // attempt ** 9)")
+
+    assert job.wait() == "COMPLETED"
+    hosts = marks(lab, "host")
+    assert failures(job) == [("gpu-hardware", 1, hosts[1][0])], job.log()
+    assert hosts[1][0] not in (hosts[0][1], hosts[1][1])
+    assert_nothing_is_left(work)
+
+
+def test_single_node_launchers_restart_each_by_itself(lab, work):
+    torchrun = lab.work / "torchrun"  # only its name and options matter here
+    torchrun.write_text(
+        '#!/bin/sh\necho $GUARDED_RUN_ATTEMPT >> started-$SLURM_PROCID; echo "step 1/9"; echo "step 2/9"\n'
+        '[ $SLURM_PROCID$GUARDED_RUN_ATTEMPT = 11 ] && exit 1; sleep 5; echo "step 9/9"'
+    )
+    torchrun.chmod(0o755)
+    job = lab.submit("srun -K guarded-run -- ./torchrun --standalone train.py", "--nodes=2")
+
+    assert job.wait() == "COMPLETED", job.log()
+    assert marks(lab, "started") == {0: ["1"], 1: ["1", "2"]}
+    assert len(list(lab.work.glob("guarded-runs/*-task[01]/summary.json"))) == 2
+
+
+@pytest.mark.long
+@both_spellings
+def test_a_killed_second_node_is_survived(private_slurm, spelling):
+    lab = private_slurm()
+    job = submit_ranks(lab, spelling, options="--resumable", steps="(3000 // attempt ** 9)")
+    job.wait_for_log("step 5/")
+
+    lab.kill_node(host := second_node(job))
+
+    assert job.wait() == "COMPLETED"
+    assert failures(job) == [("node-failure", None, host)], job.log()
+
+
+@pytest.mark.long
+@both_spellings
+def test_a_long_suspension_ends_nothing(lab, work, spelling):
+    job = submit_ranks(lab, spelling, steps=100)
+    job.wait_for_log("step 5/")
+    (job.run_dir / "stacks.request").touch()
+    job.wait_for((job.run_dir / "stacks.json").exists)
+
+    lab.run("scontrol", "suspend", job.id)
+    time.sleep(80)
+    lab.run("scontrol", "resume", job.id)
+
+    job.wait()
+    assert marks(lab, "finished") == {0: ["1"], 1: ["1"]}
+    assert job.summary()["outcome"] == "succeeded"
+    assert "guarded-run:" not in job.log()
+
+
+@pytest.mark.long
+@both_spellings
+def test_a_rank_blocked_on_a_lock_is_found_with_a_dynamic_rendezvous(lab, work, spelling):
+    torchrun = f"torchrun --nnodes 2 --rdzv-backend c10d --rdzv-endpoint localhost:{free_port()}"
+    launch = f"{spelling.format(options='--idle-limit 10s', srun='')} {torchrun} {TRAIN}"
+    job = lab.submit(f"{launch} --out out --fault lock@12", "--nodes=2")
+
+    assert job.wait() == "COMPLETED", job.log()
+    assert [failure[:2] for failure in failures(job)] == [("stall", 1)]
+    assert_nothing_is_left(work)
+
+
+@pytest.mark.long
+@both_spellings
+def test_24_tasks_on_three_nodes_restart_as_one(lab, work, spelling):
+    on_step = "if (rank, attempt, step) == (21, 1, 5): os.kill(os.getpid(), signal.SIGSEGV)"
+    program = RANK.format(setup="", on_step=on_step, steps="(3000 // attempt ** 9)", ranks=24)
+    (lab.work / "rank.py").write_text(program)
+    launch = spelling.format(options="", srun="-K")
+    job = lab.submit(f"WORLD_SIZE=24 {launch} python rank.py", "--nodes=3", "--ntasks-per-node=8")
+
+    assert job.wait() == "COMPLETED", job.log()
+    assert [failure[:2] for failure in failures(job)] == [("native-crash", 21)]
+    assert marks(lab, "finished") == {rank: ["2"] for rank in range(24)}
     assert_nothing_is_left(work)
