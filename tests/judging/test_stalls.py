@@ -117,6 +117,12 @@ def test_a_rank_that_lingers_after_an_error_is_broken(other):
     assert (watch.verdict.rank, watch.verdict.cause) == (1, Cause.USER_ERROR)
 
 
+def test_a_crash_that_the_launcher_overlooks_is_broken():
+    watch = Watch()
+    assert watch.pause(job(rank(0, "sleep")), signs=Signs(alarms=(replace(ERROR, at=0.0, rank=None),))) <= 3
+    assert (watch.verdict.state, watch.verdict.rank) == ("broken", 1)
+
+
 def test_a_message_alone_ends_nothing():
     alarmed = replace(TRAINING, alarms=(ERROR,))
     assert Watch().pause(ASLEEP, 500, alarmed) is None

@@ -59,6 +59,12 @@ def is_held(sample: Sample) -> bool:
     )
 
 
+def is_whole(sample: Sample) -> bool:
+    """No rank is seen to be exiting, or to have exited."""
+    ranks = sample.ranks()
+    return not _absent(sample, None, remote=False)[1] and all(rank.wait != "exiting" for _, rank in ranks)
+
+
 def assess(
     sample: Sample, signs: Signs, opaque: Collection[Key], world_size: int | None, *, remote: bool
 ) -> Situation:
@@ -66,7 +72,7 @@ def assess(
     out_of_reach, gone = _absent(sample, world_size or signs.world_size, remote)
     hidden = [rank for rank in ranks if rank.unseen]
     partly_unseen = bool(out_of_reach or hidden)
-    if broken := _broken(ranks, signs.alarms):
+    if broken := _broken(ranks, gone, signs.alarms):
         return broken._replace(partly_unseen=partly_unseen)
     if partly_unseen or not ranks:
         if out_of_reach or not ranks:
@@ -82,9 +88,8 @@ def assess(
     if idle:
         return _idle(idle, ranks)
     if gone:
-        who = f"rank {gone[0]} has" if len(gone) == 1 else f"{len(gone)} ranks have"
         kind = Kind.BROKEN if signs.steps_begun and not on_gpus else Kind.DEADLOCKED
-        reason = f"{who} exited, and the others wait in a collective"
+        reason = f"{_those(gone)} exited, and the others wait in a collective"
         return Situation(kind, reason, gone[0] if len(gone) == 1 else None, on_gpus=on_gpus)
     return _deadlocked(ranks, leaving)._replace(on_gpus=on_gpus)
 
@@ -131,13 +136,17 @@ def _absent(sample: Sample, world_size: int | None, remote: bool) -> tuple[str, 
     return "", [number for number in range(world_size) if number not in numbers]
 
 
+def _those(numbers: Sequence[int]) -> str:
+    return f"{len(numbers)} ranks have" if numbers[1:] else f"rank {numbers[0]} has"
+
+
 def _blame(kind: Kind, reason: str, culprit: _Rank | None, cause: Cause = Cause.STALL) -> Situation:
     if culprit is None:
         return Situation(kind, reason, cause=cause)
     return Situation(kind, reason, culprit.sample.rank, culprit.host, cause)
 
 
-def _broken(ranks: Sequence[_Rank], alarms: Sequence[Alarm]) -> Situation | None:
+def _broken(ranks: Sequence[_Rank], gone: Sequence[int], alarms: Sequence[Alarm]) -> Situation | None:
     if stopped := [rank for rank in ranks if rank.sample.wait == "stopped"]:
         more = f", as are {len(stopped) - 1} more" if stopped[1:] else ""
         return _blame(Kind.BROKEN, f"{stopped[0]} is stopped{more}", None if more else stopped[0])
@@ -149,6 +158,9 @@ def _broken(ranks: Sequence[_Rank], alarms: Sequence[Alarm]) -> Situation | None
             who = str(erred[0]) if len(erred) == 1 else f"each of {len(erred)} ranks"
             reason = f"{who} hangs while exiting after an error"
             return _blame(Kind.BROKEN, reason, erred[0] if len(erred) == 1 else None, alarm.cause)
+        if alarm.uncaught and (crashed := [number for number in gone if alarm.rank in (None, number)]):
+            reason = f"{_those(crashed)} exited after an error, and the launcher lets the others wait"
+            return Situation(Kind.BROKEN, reason, None if crashed[1:] else crashed[0], cause=alarm.cause)
     if failed := [rank for rank in leaving if rank.sample.failed]:
         return _blame(Kind.BROKEN, f"{failed[0]} has failed, and hangs while exiting", failed[0])
     return None

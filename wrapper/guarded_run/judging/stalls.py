@@ -7,7 +7,7 @@ from guarded_run.durations import format_duration
 from guarded_run.judging.findings import Signs
 from guarded_run.judging.pacing import FIRST_LOOK, SHORTEST_INTERVAL, Pacer
 from guarded_run.judging.samples import Sample
-from guarded_run.judging.situations import Kind, Situation, assess, is_held
+from guarded_run.judging.situations import Kind, Situation, assess, is_held, is_whole
 from guarded_run.judging.stacks import group_stacks
 from guarded_run.judging.verdicts import Learned, State, Verdict
 from guarded_run.judging.work import Activity, WorkMeter
@@ -67,7 +67,7 @@ class StallJudge:
         self._pacer = Pacer()
         self._signs = Signs()
         self._first_advance: float | None = None
-        self._alive_at = -NEVER  # the last look at which no rank was exiting
+        self._alive_at = -NEVER  # the last look at which every rank was still at it
         self._earlier_kills = dict(learned.kills)
         self._begin_pause(0.0)
 
@@ -139,7 +139,7 @@ class StallJudge:
         self._pacer.cost = max([0.005, *(node.cpu_seconds for node in sample.nodes)])
         activity = self._meter.measure(now, sample)
         self._held, self._work = is_held(sample), activity.work
-        if all(rank.wait != "exiting" for _, rank in sample.ranks()):
+        if is_whole(sample):
             self._alive_at = now
         interval = self._pacer.interval(now - (self._signs.advanced_at or 0))
         if self._work or self._held:
