@@ -52,6 +52,7 @@ def test_prints_no_secret_and_no_escape_sequence(work, options):
         (["missing.sh"], "No such file"),
         (["."], "is a folder"),
         (["/dev/zero"], "larger than 256 KiB"),
+        (["/dev/null"], "is empty"),
         (["wide.sh"], "UTF-16"),
         (["t.py"], "is Python"),
     ],

@@ -48,6 +48,8 @@ def kinds(script, **options):
         ("python t.py \\\n --a 1\n --b 2", "warning lost-argument", "--b"),
         ("python t.py \\\n --a 1 \\ \n --b 2", "warning lost-argument", "--b"),
         ("python t.py \\\n # --a 1 \\\n --b 2", "warning lost-argument", "--b"),
+        ("python t.py\xa0--a 1", "warning file-form", "no-break space"),
+        ("python t.py \u2014a 1 # \u201cok", "warning file-form", "em dash"),
         ("python t.py --access_token abcdefgh", "warning secret", "--access_token"),
         ("python t.py --hub_token=$T", "warning secret", "--hub_token"),
         (SBATCH + "cd x\n#SBATCH --time 5\npython t.py", "warning late-directive", "ignores"),

@@ -135,6 +135,8 @@ def _read_script(path: str) -> str:
         raise UsageError(f"{path}: {error.strerror}; give a job script, or a command after --") from None
     if len(data) > LARGEST_FILE:
         raise UsageError(f"{path} is larger than {LARGEST_FILE >> 10} KiB, the most that check reads")
+    if not data.strip():
+        raise UsageError(f"{path} is empty; give a job script, or a command after --")
     if b"\0" in data:
         raise UsageError(f"{path} holds NUL bytes, so it is binary or UTF-16; save the script as UTF-8")
     if path.endswith(".py") or (b"python" in data.partition(b"\n")[0][:200] and data.startswith(b"#!")):

@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import unicodedata
 from collections.abc import Mapping
 
 from msgspec import Struct
@@ -29,6 +30,8 @@ def read_job_file(
 ) -> tuple[Request, Reading, list[Finding]]:
     findings = _check_form(text, path)
     text = re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
+    findings += _check_pasted_characters(text, path)
+    text = text.replace("\xa0", " ")
     if re.search(r"(?im)^[ \t]*executable[ \t]*=", text) and re.search(r"(?im)^[ \t]*queue\b", text):
         return *_read_submit_file(text, path, files), []
     request = _slurm_request(text) or _pbs_request(text) or Request()
@@ -48,6 +51,19 @@ def _check_form(text: str, path: str) -> list[Finding]:
         f"the script has {fault}; convert it with dos2unix" for fault, found in faults.items() if found
     )
     return [Finding("warning", message, "file-form", path, 1) for message in messages]
+
+
+def _check_pasted_characters(text: str, path: str) -> list[Finding]:
+    """As a web page or a word processor leaves them in a command."""
+    for line_number, line in enumerate(text.split("\n"), 1):
+        code = re.sub(r"""(?!#SBATCH|#PBS)#.*|"[^"]*"|'[^']*'""", "", line)
+        if found := re.search(r"\xa0|(?<= )[\u2013\u2014](?=\w)|(?<=[ =])[\u2018\u201c]", code):
+            name = unicodedata.name(found[0]).lower()
+            message = (
+                f"this line has a typographic character ({name}) that the shell takes as a letter; retype it"
+            )
+            return [Finding("warning", message, "file-form", path, line_number)]
+    return []
 
 
 def _header(text: str) -> str:
