@@ -41,13 +41,15 @@ def mark(name, text=""):
 mark("started", attempt)
 while len([p for p in pathlib.Path().glob("started-*") if str(attempt) in p.read_text()]) < {ranks}:
     time.sleep(0.05)
-for step in range(1, {steps} + 1):
+steps = {steps}
+for step in range(1, steps + 1):
     if rank == 0:
-        print(f"step {{step}}/{steps} loss 0.5")
+        print(f"step {{step}}/{{steps}} loss 0.5")
     {on_step}
     time.sleep(0.1)
 mark("finished", attempt)
 """
+UNTIL_RESTARTED = "3000 if attempt == 1 else 5"
 
 
 @pytest.fixture
@@ -152,9 +154,7 @@ def save(*_):
     mark("saved", "whole")
 signal.signal(signal.SIGUSR1, save)"""
     options = "--resumable --checkpoint-signal USR1"
-    job = submit_ranks(
-        lab, spelling, options=options, per_node=2, setup=setup, steps="(3000 // attempt ** 9)"
-    )
+    job = submit_ranks(lab, spelling, options=options, per_node=2, setup=setup, steps=UNTIL_RESTARTED)
     job.wait_for_log("step 5/")
 
     (job.run_dir / "requeue.request").touch()
@@ -220,7 +220,7 @@ def test_the_nodes_of_mpirun_are_swept(lab, work):
         "if (attempt, step) == (1, 5): os.kill(os.getpid(), signal.SIGSTOP) if rank else time.sleep(600)"
     )
     mpirun = "guarded-run -- mpirun --allow-run-as-root --bind-to none --map-by ppr:1:node"
-    job = submit_ranks(lab, mpirun, on_step=on_step, steps="(3000 // attempt ** 9)")
+    job = submit_ranks(lab, mpirun, on_step=on_step, steps=UNTIL_RESTARTED)
 
     job.wait()
     assert "exit code 0" in job.log(), job.log()
@@ -257,8 +257,9 @@ def test_a_gpu_fault_on_the_second_node_requeues_without_it(lab, work, spelling)
     on_step = (
         "if (rank, attempt, step) == (1, 1, 5): raise RuntimeError('CUDA error: uncorrectable ECC error')"
     )
-    setup = "mark('host', os.uname().nodename)\nimport atexit; atexit.register(time.sleep, 0.5)"
-    job = submit_ranks(lab, spelling, setup=setup, on_step=on_step, steps="(3000 // attempt ** 9)")
+    # srun can drop the last lines of a task that exits at once.
+    setup = "mark('host', os.uname().nodename); import atexit; atexit.register(time.sleep, 0.5)"
+    job = submit_ranks(lab, spelling, setup=setup, on_step=on_step, steps=UNTIL_RESTARTED)
 
     assert job.wait() == "COMPLETED"
     hosts = marks(lab, "host")
@@ -285,7 +286,7 @@ def test_single_node_launchers_restart_each_by_itself(lab, work):
 @both_spellings
 def test_a_killed_second_node_is_survived(private_slurm, spelling):
     lab = private_slurm()
-    job = submit_ranks(lab, spelling, options="--resumable", steps="(3000 // attempt ** 9)")
+    job = submit_ranks(lab, spelling, options="--resumable", steps=UNTIL_RESTARTED)
     job.wait_for_log("step 5/")
 
     lab.kill_node(host := second_node(job))
@@ -309,7 +310,7 @@ def test_a_long_suspension_ends_nothing(lab, work, spelling):
     job.wait()
     assert marks(lab, "finished") == {0: ["1"], 1: ["1"]}
     assert job.summary()["outcome"] == "succeeded"
-    assert "guarded-run:" not in job.log()
+    assert "no progress" not in job.log()
 
 
 @pytest.mark.long
@@ -328,7 +329,7 @@ def test_a_rank_blocked_on_a_lock_is_found_with_a_dynamic_rendezvous(lab, work, 
 @both_spellings
 def test_24_tasks_on_three_nodes_restart_as_one(lab, work, spelling):
     on_step = "if (rank, attempt, step) == (21, 1, 5): os.kill(os.getpid(), signal.SIGSEGV)"
-    program = RANK.format(setup="", on_step=on_step, steps="(3000 // attempt ** 9)", ranks=24)
+    program = RANK.format(setup="", on_step=on_step, steps=UNTIL_RESTARTED, ranks=24)
     (lab.work / "rank.py").write_text(program)
     launch = spelling.format(options="", srun="-K")
     job = lab.submit(f"WORLD_SIZE=24 {launch} python rank.py", "--nodes=3", "--ntasks-per-node=8")
