@@ -15,7 +15,8 @@ export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK # srun does not inherit it in Slu
 
 # The job script runs on the first node, so its name is the rendezvous address.
 # --resumable says that train.py continues from its newest checkpoint when it is run again.
-guarded-run --resumable -- srun --kill-on-bad-exit=1 \
+# With exec, the guard gets Slurm's signals first hand.
+exec guarded-run --resumable -- srun --kill-on-bad-exit=1 \
     torchrun --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node 4 \
     --rdzv-backend c10d --rdzv-id "$SLURM_JOB_ID" --rdzv-endpoint "$(hostname):29500" \
     train.py

@@ -13,4 +13,5 @@ set -euo pipefail
 
 # --resumable says that train.py continues from its newest checkpoint when it is run again.
 # If its ranks also save on a signal, add: --checkpoint-signal USR1
-guarded-run --resumable -- torchrun --standalone --nproc-per-node 4 train.py
+# With exec, the guard gets Slurm's signals first hand.
+exec guarded-run --resumable -- torchrun --standalone --nproc-per-node 4 train.py

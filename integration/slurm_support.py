@@ -170,7 +170,8 @@ def private_slurm(tmp_path):
             folder = Path(tempfile.mkdtemp(prefix="slurm-lab-"))
             folder.chmod(0o755)
             stack.callback(shutil.rmtree, folder)
-            lab = Lab(folder, port, tmp_path, extra)
+            # The cgroups of all labs share one tree, where they are named by job id.
+            lab = Lab(folder, port, tmp_path, f"FirstJobId={port * 100}\n{extra}")
             stack.callback(lab.down)
             lab.up()
             return lab

@@ -16,6 +16,7 @@ QUICK = f"python {TRAIN} --no-torch --out out"
 LONG = f"{QUICK} --steps 100000 --step-time 0.2"
 # Trains until the test creates the file `enough`, so a loaded machine cannot make it end too soon.
 UNTIL_ENOUGH = f"sh -c '[ -e enough ] && exec {QUICK} --steps 1; exec {LONG}'"
+CGROUPS = "ProctrackType=proctrack/cgroup"
 LAB_SIZE = ("--gpus-per-node=0", "--mem=100", "--cpus-per-task=1")
 
 
@@ -168,6 +169,38 @@ def test_a_killed_node_is_survived(private_slurm, victim):
     # On a node whose slurmd is dead, nothing else would stop the first run from writing checkpoints.
     job.wait_for(lambda: not Path(f"/proc/{first_guard}/fd/1").exists())
     assert "step 1/" in job.log()
+
+
+@pytest.mark.parametrize("before", ["", "trap 'echo bye' EXIT"], ids=["plain", "exit-trap"])
+def test_with_cgroups_the_guard_outlives_its_job_script(private_slurm, before):
+    """Slurm kills all that is left once the script has died, which takes its shell a millisecond."""
+    lab = private_slurm(CGROUPS)
+    lab.before_scontrol("update", "sleep 1")
+    guard = "guarded-run --cleanup 'sleep 1; echo $GUARDED_RUN_OUTCOME >> cleanups'"
+    job = lab.submit(f"{before}\necho start\n{guard} -- {LONG} --fault ecc@7\necho the next line")
+    job.wait_for_log("Resuming from checkpoint")
+    assert job.show()["ExcNodeList"] == job.summary()["attempts"][0]["host"]
+    lab.run("scontrol", "suspend", job.id)
+    job.wait_for(lambda: job.state == "SUSPENDED")
+    lab.run("scontrol", "resume", job.id)
+    job.wait_for_log("step 30/")
+    lab.run("scontrol", "requeue", job.id)
+    job.wait_for_log("Resuming from checkpoint", count=2)
+    job.cancel()
+    stays_cancelled(job, restarts=2)
+    assert causes(job) == ["gpu-hardware", "preempted", "cancelled"]
+    assert (lab.work / "cleanups").read_text().split() == ["requeued", "requeued", "cancelled"]
+    assert job.log().count("start\n") == 3 and "the next line" not in job.log()
+    assert ("bye" in job.log()) == bool(before)
+
+
+def test_with_cgroups_a_requeue_has_its_changes_even_if_the_guard_is_killed(private_slurm):
+    lab = private_slurm(CGROUPS)
+    lab.before_scontrol("update", "sleep 1")
+    # The guard cannot find its script, and so is no better off than where it may not trace it.
+    job = lab.submit(f"env -u SLURM_TASK_PID guarded-run -- {QUICK} --fault ecc@7\necho the next line")
+    assert (job.wait(), job.restarts, causes(job)) == ("COMPLETED", 1, ["gpu-hardware", "none"])
+    assert job.show()["ExcNodeList"] == job.summary()["attempts"][0]["host"]
 
 
 def stays_cancelled(job, restarts=0):

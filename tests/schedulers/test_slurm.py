@@ -1,5 +1,6 @@
 """The adapter against real `scontrol` text, in states and races that are hard to bring about on demand."""
 
+import os
 import re
 import time
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from guarded_run.causes import Cause
-from guarded_run.schedulers import scontrol, slurm, storage
+from guarded_run.schedulers import scontrol, slurm, slurm_job, storage
 from guarded_run.schedulers.calls import UnansweredError
 from guarded_run.schedulers.protocol import Changes, Interruption, SchedulerError
 
@@ -32,10 +33,12 @@ class Controller:
         self.requests = []
         self.before = {}  # what happens just before a request of this kind
         self.environ = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "n[1-2]", "PATH": str(bin_dir)}
+        self.environ |= {"ENVIRONMENT": "BATCH", "SLURM_TASK_PID": str(os.getpid())}  # as after `exec`
 
     def adapter(self, **environ):
         adapter = slurm.Slurm(self.environ | environ)
         adapter.allocation()
+        adapter.arrive(Path(self.environ["PATH"]))
         return adapter
 
     def cancel(self):
@@ -69,7 +72,7 @@ def controller(tmp_path, monkeypatch):
         (tmp_path / program).touch(0o755)
     fake = Controller(tmp_path)
     monkeypatch.setattr(scontrol, "call", fake)
-    monkeypatch.setattr(slurm, "call", fake)
+    monkeypatch.setattr(slurm_job, "call", fake)
     monkeypatch.setattr(slurm.job_logs, "log_files", lambda named: [])
     return fake
 
@@ -178,6 +181,16 @@ def test_a_cancel_beats_a_requeue(controller, tmp_path, moment):
 def test_a_cancel_just_before_the_update_is_reported(controller, tmp_path):
     controller.before["update"] = refuse(SchedulerError("scontrol: Job has already finished for job 7"))
     assert controller.adapter().requeue(tmp_path, Cause.GPU_HARDWARE, Changes(exclude=("n2",))).cancelled
+
+
+def test_a_requeue_whose_answer_is_lost_is_not_repeated_and_gets_its_changes(controller, tmp_path):
+    def carry_out_in_silence():
+        controller.job |= {"JobState": "COMPLETING", "Restarts": 1}
+        raise UnansweredError("scontrol: Socket timed out on send/recv operation")
+
+    controller.before["requeue"] = carry_out_in_silence
+    controller.adapter().requeue(tmp_path, Cause.GPU_HARDWARE, Changes(exclude=("n2",)))
+    assert controller.changes == ["requeue Incomplete 7", "update JobId=7 ExcNodeList=n2"]
 
 
 def test_a_refused_update_is_not_reported_as_a_change(controller, tmp_path):
@@ -358,6 +371,5 @@ def test_without_scontrol_this_runs_line_in_the_log_tells_why(
     log.write_text(line.format(" DUE TO JOB REQUEUE"))
     monkeypatch.setattr(slurm.job_logs, "log_files", lambda named: [log])
     adapter = controller.adapter(PATH="/nowhere")
-    adapter.arrive(tmp_path)
     log.write_text(log.read_text() + line.format(suffix))
     assert adapter.why_signalled() == expected
