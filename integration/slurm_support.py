@@ -163,7 +163,7 @@ def slurm(tmp_path):
 def private_slurm(tmp_path):
     with ExitStack() as stack:
 
-        def start(extra=""):
+        def start(extra="", gpus=0):
             """`extra` is more lines for slurm.conf."""
             port = _reserve_ports(stack)
             # Not under tmp_path: munge wants every parent searchable by all.
@@ -172,6 +172,7 @@ def private_slurm(tmp_path):
             stack.callback(shutil.rmtree, folder)
             # The cgroups of all labs share one tree, where they are named by job id.
             lab = Lab(folder, port, tmp_path, f"FirstJobId={port * 100}\n{extra}")
+            lab.env["SLURM_LAB_GPUS"] = str(gpus)
             stack.callback(lab.down)
             lab.up()
             return lab

@@ -336,3 +336,25 @@ def test_a_healthy_job_hardly_troubles_the_controller(slurm):
     job = slurm.submit(f"guarded-run -- {QUICK} --steps 20 --step-time 0.5", "--time=10")
     assert job.wait() == "COMPLETED"
     assert (slurm.work / "calls").read_text().splitlines() == [f"show job {job.id}", "show partition main"]
+
+
+def test_a_probe_reaches_every_node_and_its_gpus_however_they_were_asked_for(private_slurm):
+    lab = private_slurm(gpus=4)
+    (lab.work / "probe.py").write_text(
+        "import os, subprocess; from guarded_run.schedulers.detect import detect\n"
+        "report = ['sh', '-c', 'echo probe $(hostname) $CUDA_VISIBLE_DEVICES']\n"
+        "subprocess.run(detect(os.environ).on_every_node(report), check=True)"
+    )
+    shapes = {
+        "--gres=gpu:4": 4,
+        "--gpus-per-node=2 --mem-per-gpu=50": 2,
+        "--gpus-per-task=1 --ntasks-per-node=4": 4,
+        "--gpus=8 --ntasks-per-gpu=1": 4,
+        "--gpus=7": None,  # unequal numbers
+    }
+    for options, gpus in shapes.items():
+        job = lab.submit("python probe.py", "--nodes=2", *options.split())
+        assert job.wait() == "COMPLETED", job.log()
+        seen = dict(re.findall(r"(?m)^probe (\S+) ?(.*)", job.log()))
+        assert len(seen) == 2, options
+        assert gpus is None or [len(devices.split(",")) for devices in seen.values()] == [gpus] * 2, options

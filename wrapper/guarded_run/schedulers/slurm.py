@@ -204,7 +204,7 @@ class Slurm(Scheduler):
         count = len(self._job.nodes())
         if not count or not shutil.which("srun", path=self._environ.get("PATH")):
             return None
-        return self._job.step(count, argv)
+        return self._job.step(count, argv, with_gpus=True)
 
     def _pace(self) -> float:
         """The start of a grace period sends no signal to a job script, so it has to be looked for."""

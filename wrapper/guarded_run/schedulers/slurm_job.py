@@ -1,6 +1,7 @@
 """What the guard asks of Slurm about the job that it runs in."""
 
 import re
+import shlex
 import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -12,6 +13,16 @@ from guarded_run.schedulers.scontrol import Record, number, scontrol, show
 
 ACTIVE = ("RUNNING", "SIGNALING", "SUSPENDED", "STOPPED", "CONFIGURING", "RESIZING")
 _PATIENTLY = 12  # tries: a few minutes, which outlasts a restart of the controller
+_GPU_REQUESTS = (
+    *("SLURM_GPUS", "SLURM_GPUS_PER_TASK", "SLURM_GPUS_PER_NODE", "SLURM_GPUS_PER_SOCKET", "SLURM_GRES"),
+    *(
+        "SLURM_NTASKS_PER_GPU",
+        "SLURM_CPUS_PER_GPU",
+        "SLURM_MEM_PER_GPU",
+        "SLURM_GPU_BIND",
+        "SLURM_TRES_PER_TASK",
+    ),
+)
 
 
 class OwnJob:
@@ -66,14 +77,23 @@ class OwnJob:
                     return node["NodeName"]
         return None
 
-    def step(self, count: int, argv: Sequence[str]) -> list[str]:
+    def step(self, count: int, argv: Sequence[str], *, with_gpus: bool = False) -> list[str]:
+        """A command that runs `argv` once on each of `count` nodes, beside the job's own steps."""
         # Each option overrides something that the job's own variables would hand down to this step.
-        return [
+        srun = [
             *("srun", f"--jobid={self.raw_id}", "--job-name=guarded-run", "--overlap", "--mem=0"),
             *(f"--nodes={count}", f"--ntasks={count}", "--ntasks-per-node=1", "--cpus-per-task=1"),
             *("--cpu-bind=none", "--mpi=none", "--export=ALL", "--kill-on-bad-exit=0", "--wait=0"),
-            *argv,
         ]
+        unset = [word for name in _GPU_REQUESTS if name in self._environ for word in ("-u", name)]
+        srun = ["env", *unset, *srun] if unset else srun
+        if not with_gpus:
+            return [*srun, "--gres=none", *argv]
+        if not (gpus := number(self._environ, "SLURM_GPUS_ON_NODE")):
+            return [*srun, *argv]
+        # The first fails where the nodes have unequal numbers of GPUs.
+        each = shlex.join(srun)
+        return ["sh", "-c", f'{each} --gpus-per-node={gpus} "$@" || {each} --gres=none "$@"', "sh", *argv]
 
     def is_ending(self) -> bool:
         """For whoever has seen a TERM, so true unless Slurm says otherwise."""
