@@ -9,7 +9,12 @@ import pytest
 
 from guarded_run.cli import SUBCOMMANDS
 from guarded_run.cli.main import load
-from tests.support import GUARD, ROOT
+from guarded_run.commands.launch import LaunchHistory
+from guarded_run.reading.rules import Rulebook
+from guarded_run.settings import Settings
+from guarded_run.settings_sources import load_settings
+from guarded_run.supervisor.relaunch import Relauncher
+from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -43,15 +48,18 @@ def test_python_examples_run(work, block):
     "block", [*blocks("toml"), pytest.param((ROOT / "config/site.toml").read_text(), id="site")]
 )
 def test_settings_examples_are_accepted(work, block):
-    (work.path / "guarded-run.toml").write_text(block)
-    done = work.call([GUARD, "--observe", "--", "true"])
-    assert done.returncode == 0, done.stderr
+    (work.path / "example.toml").write_text(block)
+    settings = load_settings(config=str(work.path / "example.toml"))
+    # Not by running the guard, which would send the notifications.
+    Rulebook.load(settings.rules, settings.progress)
+    Relauncher(["true"], settings, LaunchHistory(), work.run_dir)
+    assert settings != Settings()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_commands_parse(page):
     text = page.read_text().replace("\\\n", " ")
-    for line in re.findall(r"^\s*(?:\$ |exec |srun )?guarded-run ([^\n|>\[]*)(?:$|[|>])", text, re.M):
+    for line in re.findall(r"^\s*(?:\$ |exec |srun )?guarded-run ([^\n\[]*?)(?:$| [|>])", text, re.M):
         words = shlex.split(line, comments=True)
         subcommand = words.pop(0) if words[0] in SUBCOMMANDS else None
         arguments = load(subcommand)[1].parse_args(words)

@@ -191,7 +191,8 @@ async def _supervise(run: Run) -> None:
     folder, summary = run.recorder.folder.path, run.recorder.summary
     summary.deadline = run.deadline.epoch
     with run.announcer.contained("checking the launch"):
-        mailbox.announce(os.environ, folder)
+        if not run.role.has_neighbours:  # the daemon would resubmit them all for one
+            mailbox.announce(os.environ, folder)
         for note in (*run.scheduler.arrive(folder), *run.relauncher.warnings()):
             run.announcer.note(note)
     run.announcer.service.ready()
