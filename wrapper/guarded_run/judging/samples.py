@@ -53,6 +53,7 @@ class RankSample(Struct, frozen=True, kw_only=True, omit_defaults=True):
     host: str | None = None  # the scheduler's name for the node, if it has one
     world_size: int | None = None
     local_size: int | None = None  # ranks started on this node, if all are ours to see
+    step_nodes: int = 0  # of the Slurm step that it is part of
     launched: bool = True  # False for a plain script
     wait: Wait = "unknown"
     unseen: str = ""  # why its stack says nothing

@@ -131,7 +131,12 @@ def _absent(sample: Sample, world_size: int | None, remote: bool) -> tuple[str, 
         return "", []
     started_here = {host: rank.local_size for host, rank in ranks if rank.local_size}
     numbers = {rank.rank for _, rank in ranks}
-    if sum(started_here.values()) < world_size or None in numbers or world_size > 1 << 20:
+    started = sum(started_here.values())
+    # A node without ranks may only hide them from us, unless srun, which started ours, gave them its tag too.
+    step_nodes = max((rank.step_nodes for _, rank in ranks), default=0)
+    if started_here and step_nodes <= len({node.host for node in sample.nodes}):
+        started = max(started, step_nodes * max(started_here.values()))
+    if started < world_size or None in numbers or world_size > 1 << 20:
         return f"only {len(ranks)} of {world_size} ranks can be seen", []
     return "", [number for number in range(world_size) if number not in numbers]
 

@@ -17,6 +17,7 @@ _VARIABLES = (
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", ""),
     ("PMIX_RANK", "", ""),
 )
+_NUMBER = "[0-9]{1,10}"
 _FIRST_SPECIAL_STEP = 2**32 - 16  # Slurm's batch, extern and interactive steps
 
 
@@ -29,7 +30,7 @@ class Identity(NamedTuple):
 
 def identity(environ: Mapping[str, str]) -> Identity | None:
     def number(name: str) -> int | None:
-        return int(environ[name]) if re.fullmatch("[0-9]{1,10}", environ.get(name, "")) else None
+        return int(environ[name]) if re.fullmatch(_NUMBER, environ.get(name, "")) else None
 
     found = []
     for variable, world, local in _VARIABLES:
@@ -53,6 +54,11 @@ def identity(environ: Mapping[str, str]) -> Identity | None:
                 world_size=outer.world_size, local_size=inner.local_size or outer.local_size
             )
     return inner
+
+
+def step_nodes(environ: Mapping[str, str]) -> int:
+    text = environ.get("SLURM_STEP_NUM_NODES", "")
+    return int(text) if re.fullmatch(_NUMBER, text) else 0
 
 
 def _tasks_on(node: int | None, tasks_per_node: str) -> int | None:

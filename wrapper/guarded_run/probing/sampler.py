@@ -12,6 +12,7 @@ from guarded_run.judging.samples import NodeSample, RankSample, Wait
 from guarded_run.probing import gpus, sockets, sources, threads, waits
 from guarded_run.probing.collectives import CollectiveCounts
 from guarded_run.probing.counters import helper_counters, rank_counters
+from guarded_run.probing.identities import step_nodes
 from guarded_run.probing.processes import Process
 from guarded_run.probing.ranks import RankProcess, is_launcher, job_forest, ranks_in
 from guarded_run.probing.sockets import Connection
@@ -103,6 +104,7 @@ class Sampler:
             host=process.environ.get("SLURMD_NODENAME"),
             world_size=rank.world_size or (threads.argument(main, "world_size") if rank.spawned else None),
             local_size=rank.local_size,
+            step_nodes=step_nodes(process.environ),
             launched=rank.launched or (rank.spawned and threads.is_torch_worker(main)),
             wait=_passed_on(doing.wait, process, helpers, connections or {}),
             unseen=unseen,
