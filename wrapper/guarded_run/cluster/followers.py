@@ -46,6 +46,7 @@ class Followers(Head):
         self._count = 0
         self._tail: Tail = Tail(())
         self._output: deque[tuple[str, bytes, Origin]] = deque()
+        self._notices: list[bytes] = []
         self._read = self._taken = 0
         self._began_at = self._searched_at = 0.0
         self._connections: set[str] = set()
@@ -68,7 +69,8 @@ class Followers(Head):
         self._review()
         chunks = [self._output.popleft() for _ in range(len(self._output))]
         self._taken += sum(len(data) for _, data, _ in chunks)
-        return chunks
+        notices, self._notices = self._notices, []
+        return chunks + [("guard", notice, Origin()) for notice in notices]
 
     async def failure(self) -> FollowerEnd:
         while not (end := self._first_failure()):
@@ -101,7 +103,16 @@ class Followers(Head):
         return not only_if_caught and await super().signal_ranks(number)
 
     async def sweep(self, grace: Grace) -> list[str]:
-        return await super().sweep(grace) if self._one_job else []
+        if not self._one_job:
+            return []
+        unconfirmed = await super().sweep(grace)
+        # Else the cause would be whatever the ranks that missed it have said.
+        lost = (
+            report for name, report in self._reports.items() if self._peers[name].gone and not report.left
+        )
+        if report := next(lost, None):
+            self._notices.append(f"guarded-run: the guard on {report.host} is lost\n".encode())
+        return unconfirmed
 
     def restart_obstacle(self) -> str | None:
         if not self._one_job:
