@@ -201,3 +201,15 @@ def test_an_error_that_was_outlived_once_is_no_failure_at_the_end_of_a_log():
 def test_a_lost_peer_after_the_last_step_is_teardown():
     assert read(steps(99, 100) + PEER_CLOSED).diagnose().cause == "none"
     assert read(steps(98, 99) + PEER_CLOSED).diagnose().cause == "network"
+
+
+def test_sruns_own_exit_code_hides_no_error():
+    error = traceback("RuntimeError: CUDA error: uncorrectable ECC error encountered")
+    found = read(error + steps(1, 5) + TASK_FAILED + CANCELLED).diagnose(exit_code=143)
+    assert (found.cause, found.rank, found.host) == ("gpu-hardware", 1, "n2")
+
+
+@pytest.mark.parametrize("before", [VICTIM, WATCHDOG, CANCELLED])
+def test_a_lost_guard_is_a_lost_node(before):
+    found = read(before + "guarded-run: the guard on n3 is lost\n").diagnose(exit_code=1)
+    assert (found.cause, found.host) == ("node-failure", "n3")

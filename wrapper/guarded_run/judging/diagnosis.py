@@ -65,7 +65,9 @@ def _decide(case: Case, exit_code: int | None, verdict: Verdict | None, facts: d
     incidents = list(case.incidents)
     root = root_of(incidents, case.rank_of)
     has_failed = exit_code is not None or any(i.exit_code is not None for i in incidents)
-    if has_failed and not is_signal and (root is None or root.rule.role != "cause"):
+    # A rank's own exit says more than the command's: srun -K ends with 143 whatever its task died of.
+    is_open = not is_signal or any(i.exit_code in (1, ABORTED) for i in incidents)
+    if has_failed and is_open and (root is None or root.rule.role != "cause"):
         incidents = _overtaken(case, root) + incidents
         root = root_of(incidents, case.rank_of)
     is_noisy = any(i.strength > Strength.WARNING for i in incidents)
