@@ -243,6 +243,7 @@ def test_time_at_a_prompt_does_not_count():
     ("scene", "seconds"),
     [
         (MISMATCHED, 90),
+        (job(rank(0)), 600),
         (LOCKED, 600),
         (job(), None),
         (job(rank(0, "sleep", launched=False, world_size=1)), None),

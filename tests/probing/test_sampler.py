@@ -111,6 +111,21 @@ def test_ranks_are_told_from_their_launchers_and_helpers(start, code, script, nu
     assert all(rank.process.is_python and rank.launched for rank in find_ranks("tag", keeper))
 
 
+def test_workers_are_ranks_only_while_their_parent_joins_them(start, work):
+    code = """
+def work(rank):
+    while rank == 5 or not os.path.exists("go"): time.sleep(0.1)
+workers = [mp.Process(target=work, args=(rank,)) for rank in (4, 5)]
+for worker in workers: worker.start()
+workers[0].join()
+time.sleep(999)
+"""
+    sampler = Sampler("tag", start(code))
+    settled(sampler, lambda node: [rank.rank for rank in node.ranks] == [4, 5])
+    (work.path / "go").touch()
+    settled(sampler, lambda node: [(rank.rank, rank.wait) for rank in node.ranks] == [(0, "sleep")])
+
+
 def test_a_program_that_is_not_python_is_an_unseen_rank(start):
     sampler = Sampler("tag", start("", "RANK=4 sleep 999"))
     (rank,) = settled(sampler, lambda node: node.ranks).ranks

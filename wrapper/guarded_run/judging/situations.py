@@ -88,7 +88,11 @@ def assess(
     if idle:
         return _idle(idle, ranks)
     if gone:
-        kind = Kind.BROKEN if signs.steps_begun and not on_gpus else Kind.DEADLOCKED
+        if not signs.steps_begun:
+            return Situation(
+                Kind.WAITING, f"{_those(gone)} not started, or exited", None if gone[1:] else gone[0]
+            )
+        kind = Kind.DEADLOCKED if on_gpus else Kind.BROKEN
         reason = f"{_those(gone)} exited, and the others wait in a collective"
         return Situation(kind, reason, gone[0] if len(gone) == 1 else None, on_gpus=on_gpus)
     return _deadlocked(ranks, leaving)._replace(on_gpus=on_gpus)

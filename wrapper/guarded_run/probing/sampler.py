@@ -27,7 +27,6 @@ class Sampler:
         self._tag, self._root_pid = tag, root_pid
         self._stacks = StackReader()
         self._collectives = CollectiveCounts()
-        self._spawners: set[int] = set()
         self._numbers: dict[int, int | None] = {}
         self._sampled_at = 0.0
         sources.forget()
@@ -62,18 +61,18 @@ class Sampler:
 
     def _find_ranks(self, roots: list[Process]) -> list[RankProcess]:
         """Only its stack shows that a process is the parent of the ranks, and not a rank with workers."""
-        while True:
-            ranks = ranks_in(roots, self._root_pid, self._spawners)
+        ranks = ranks_in(roots, self._root_pid)
+        self._stacks.refresh([rank.process for rank in ranks])
+        spawners = {
+            rank.pid
+            for rank in ranks
+            if not (rank.process.in_process_group or (rank.world_size or 1) > 1)
+            and threads.waits_for_workers(self._stacks.main(rank.pid))
+        }
+        if spawners:
+            ranks = ranks_in(roots, self._root_pid, spawners)
             self._stacks.refresh([rank.process for rank in ranks])
-            spawners = {
-                rank.pid
-                for rank in ranks
-                if not (rank.process.in_process_group or rank.spawned or (rank.world_size or 1) > 1)
-                and threads.waits_for_workers(self._stacks.main(rank.pid))
-            }
-            if spawners <= self._spawners:
-                return ranks
-            self._spawners |= spawners
+        return ranks
 
     def _rank(
         self,

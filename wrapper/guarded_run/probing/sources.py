@@ -23,7 +23,7 @@ _CLOCK = re.compile(r"time|monotonic|perf_counter|(utc)?now")
 _IDLE_CALL = re.compile(
     r"sleep|wait|acquire|release|locked|poll|empty|full|qsize|get(_nowait)?|done|ready|query|[Tt]est|[Ii]probe"
     r"|is_?(set|alive|completed|file|dir)|exists|access|stat|getsize|listdir|glob|open|strip|(sched_)?yield"
-    r"|print|flush|debug|info|warning|len|bool|int|float|str|getattr|hasattr|join|Path"
+    r"|print|flush|debug|info|warning|len|bool|int|float|str|getattr|hasattr|join|Path|all|any|range|read_text"
 )
 
 
@@ -100,14 +100,23 @@ def _loops(text: bytes) -> Iterator[Loop]:
     for node in ast.walk(tree):
         if isinstance(node, ast.While | ast.For):
             kind: LoopKind = None
-            counts = any(isinstance(each, ast.For | ast.AugAssign) for each in ast.walk(node))
-            if isinstance(node, ast.While) and isinstance(node.test, ast.Compare) and _reads_clock(node.test):
-                kind = "advancing"  # it will end by itself
+            if isinstance(node, ast.While) and _runs_for_a_time(node):
+                kind = "advancing"
             elif isinstance(node, ast.While) and _only_waits(node, idle, busy):
                 kind = "waiting"
-            elif counts and node not in in_functions:
+            elif node not in in_functions and _holds(node, ast.For, ast.AugAssign):
                 kind = "advancing"
             yield Loop(node.lineno, node.end_lineno or node.lineno, kind)
+
+
+def _holds(tree: ast.AST, *kinds: type[ast.AST]) -> bool:
+    return any(isinstance(node, kinds) for node in ast.walk(tree))
+
+
+def _runs_for_a_time(loop: ast.While) -> bool:
+    """One with another way out is a wait with a time-out."""
+    timed = isinstance(loop.test, ast.Compare) and _reads_clock(loop.test)
+    return timed and not _holds(loop, ast.Break, ast.Return)
 
 
 def _called(call: ast.Call) -> str:
@@ -119,21 +128,24 @@ def _reads_clock(tree: ast.AST) -> bool:
 
 
 def _only_waits(tree: ast.AST, idle: set[str], busy: set[str]) -> bool:
+    """`idle` and `busy` name the file's own functions."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Call):
             name = _called(node)
             known = name in idle or _IDLE_CALL.fullmatch(name) or _CLOCK.fullmatch(name)
+            reads_it_all = name == "read" and not node.args
             from_module = ast.unparse(node.func).startswith(("time.", "os."))
-            if (name in busy and not from_module) or not known:
+            if (name in busy and not from_module) or not (known or reads_it_all):
                 return False
-        elif isinstance(node, ast.BinOp):
-            if not (
-                _reads_clock(node)
-                or (isinstance(node.left, ast.Constant) and isinstance(node.right, ast.Constant))
-            ):
-                return False
-        elif isinstance(
-            node, ast.For | ast.AugAssign | ast.comprehension | ast.Yield | ast.YieldFrom | ast.Await
-        ):
+        elif isinstance(node, ast.BinOp) and not _is_trifling(node):
             return False
-    return True
+    return not _holds(tree, ast.For, ast.AugAssign, ast.Yield, ast.YieldFrom, ast.Await)
+
+
+def _is_trifling(operation: ast.BinOp) -> bool:
+    """Arithmetic on times, constants or paths. Any other could be on tensors."""
+    sides = (operation.left, operation.right)
+    on_text = any(
+        isinstance(side, ast.JoinedStr) or isinstance(getattr(side, "value", 0), str) for side in sides
+    )
+    return on_text or _reads_clock(operation) or all(isinstance(side, ast.Constant) for side in sides)
