@@ -95,7 +95,7 @@ def _open(folder: RunFolder, command: Sequence[str], scheduler: Scheduler) -> Cl
         folder.path.chmod(0o700)
         (folder.path / ".gitignore").write_text("*\n")
     summary, state = _history(folder)
-    lock = FolderLock(folder, take_over=_is_later_start(state, scheduler))
+    lock = FolderLock(folder, take_over=is_later_start(state, scheduler))
     _list_for_status(folder.path)
     if (
         summary
@@ -114,13 +114,13 @@ def _history(folder: RunFolder) -> tuple[Summary | None, RunState | None]:
         return None, None
 
 
-def _is_later_start(state: RunState | None, scheduler: Scheduler) -> bool:
+def is_later_start(state: RunState | None, scheduler: Scheduler) -> bool:
     return state is not None and state.job_id == scheduler.job_id and scheduler.restarts > state.job_restarts
 
 
 def _goes_on(summary: Summary, state: RunState | None, scheduler: Scheduler) -> bool:
     """A job that was requeued by hand keeps its history, and with it the way back to its checkpoint."""
-    return _is_unfinished(summary) or (summary.outcome != "succeeded" and _is_later_start(state, scheduler))
+    return _is_unfinished(summary) or (summary.outcome != "succeeded" and is_later_start(state, scheduler))
 
 
 def _is_unfinished(summary: Summary) -> bool:

@@ -106,6 +106,7 @@ class Listener:
                 discover_at = began + min((time.monotonic() - began) / _DISCOVERY_SHARE, 60)
             began = time.monotonic()
             size = await self._consume(self._file_chunks())
+            self._copies.sort()
             rest = (
                 _GATHER if self.is_urgent or size > 1 << 20 else _SWEEP_EVERY if self._tail.has_files else 1
             )
@@ -124,3 +125,4 @@ class Listener:
         self.read_other_nodes()
         self._tail.discover()
         await self._consume(self._file_chunks(), _LAST_SWEEP)
+        self._copies.sort(at_once=True)

@@ -159,7 +159,7 @@ def _open_records(
     lost_host, summary.guard = summary.guard.host if summary.guard else None, this_guard()
     if summary.attempts and (last := summary.attempts[-1]).action is None:
         if last.ended_by is None:
-            _explain_loss(last, lost_host, scheduler)
+            _explain_loss(last, lost_host, scheduler, claiming.is_later_start(claim.state, scheduler))
         last.action, last.ended_at = "requeue", last.ended_at or summary.updated_at
     state = replace(
         claim.state or RunState(command=command),
@@ -173,8 +173,10 @@ def _open_records(
     return Recorder(claim.folder, summary, state, redactor)
 
 
-def _explain_loss(attempt: Attempt, host: str | None, scheduler: Scheduler) -> None:
+def _explain_loss(attempt: Attempt, host: str | None, scheduler: Scheduler, was_requeued: bool) -> None:
     attempt.ended_by, attempt.cause, attempt.headline = "lost", Cause.UNKNOWN, "its guard left no last word"
+    if was_requeued:
+        attempt.cause, attempt.headline = Cause.PREEMPTED, "the scheduler requeued it without a warning"
     with contextlib.suppress(SchedulerError, OSError):
         if host and scheduler.has_failed(host):
             from guarded_run.schedulers.bad_nodes import BadNodes, cluster_name
