@@ -346,6 +346,8 @@ def test_no_text_of_the_job_s_reaches_a_command(cause, text):
         ("python t.py", LIGHTNING + "t.fit(m)", False),
         ("python t.py", LIGHTNING + "t.fit(m, ckpt_path='last')", False),
         ("python t.py", LIGHTNING + "ModelCheckpoint(dirpath=a.out, save_last=True)\nt.fit(m, ckpt_path='last')", True),
+        ("python t.py", LIGHTNING + "t.fit(m, ckpt_path='pretrained.ckpt')", False),
+        ("python t.py", LIGHTNING + "c = Path(a.out) / 'last.ckpt'\nt.fit(m, ckpt_path=c if c.exists() else None)", True),
         ("trl sft --output_dir out", None, True),
         (MEGATRON + " --save out", None, True),
         (MEGATRON + " --save out --load base --finetune", None, False),
@@ -433,6 +435,12 @@ def test_another_lightning_job_in_the_same_folder_is_not_resumed_from():
     run.fail(step=9)
     assert run.launch.resume is None
     assert not run.relauncher.known_to_resume()
+
+
+def test_a_job_that_saves_elsewhere_than_its_profile_says_is_not_known_to_resume():
+    run = Run("python t.py --output_dir out", PASSES_ON)
+    run.attempts.append(Attempt(number=1, command=[], checkpointed=True))
+    assert (run.relauncher.has_checkpoint(), run.relauncher.known_to_resume()) == (None, False)
 
 
 def test_megatron_loads_what_it_saved_and_not_its_starting_weights():

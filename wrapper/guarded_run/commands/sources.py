@@ -57,13 +57,15 @@ class Script:
                 given = [item.value for item in call.keywords if item.arg == keyword.rstrip("?")]
                 for node in given or (call.args[:1] if keyword.endswith("?") else []):
                     found += self._values(node, 0)
-        return list(dict.fromkeys(found))
+        return [value for value in dict.fromkeys(found) if value != "None"]
 
     def _note(self, node: ast.AST) -> None:
         if isinstance(node, ast.Name | ast.Attribute):
             self.names.add(_name(node))
-        elif isinstance(node, ast.alias | ast.keyword):
-            self.names.add(node.name if isinstance(node, ast.alias) else node.arg or "")
+        elif isinstance(node, ast.alias | ast.ImportFrom):
+            self.names.update((node.name if isinstance(node, ast.alias) else node.module or "").split("."))
+        elif isinstance(node, ast.keyword):
+            self.names.add(node.arg or "")
         elif isinstance(node, ast.Call):
             self._calls.append(node)
             if _name(node.func) in ("add_argument", "option"):
@@ -136,6 +138,8 @@ def _name(node: ast.expr) -> str:
 
 
 def _constant(node: ast.expr) -> str:
+    if isinstance(node, ast.Call) and _name(node.func) == "Path" and len(node.args) == 1:
+        node = node.args[0]
     return str(node.value).replace(OPTION_MARK, UNKNOWN) if isinstance(node, ast.Constant) else UNKNOWN
 
 

@@ -105,7 +105,7 @@ class Relauncher:
         picks_itself = place or not resuming.names_checkpoint
         if picks_itself and self.history.began_at and (wrong := saved.wrong_pick()):
             return f"it would load {wrong.name} in {saved.output}, which is incomplete or another run's"
-        if not resuming.by_itself and not saved.candidates() and self._newest_saved_state():
+        if not resuming.by_itself and self._saves_elsewhere(saved):
             return f"its checkpoints are not directly in {saved.output}"
         return None
 
@@ -114,7 +114,7 @@ class Relauncher:
         saved = self.saved_work()
         if self.newest_checkpoint() or (saved and saved.starts_from_earlier()):
             return True
-        return False if saved and saved.folder else None
+        return False if saved and saved.folder and not self._saves_elsewhere(saved) else None
 
     def newest_checkpoint(self) -> float | None:
         """When this run last saved one."""
@@ -216,6 +216,11 @@ class Relauncher:
         return Change(
             correction=Correction(name="resume", reason=reason, diff=tuple(draft.diff)), edits=(edit,)
         )
+
+    def _saves_elsewhere(self, saved: SavedWork) -> bool:
+        """The job has saved, by its own word or by the files, but not as its profile says."""
+        is_announced = any(attempt.checkpointed for attempt in self._attempts)
+        return not saved.candidates() and (is_announced or self._newest_saved_state() is not None)
 
     def _newest_saved_state(self) -> float | None:
         job, saved, since = self._original.job, self.saved_work(), self.history.began_at

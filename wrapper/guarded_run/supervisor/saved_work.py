@@ -89,8 +89,9 @@ class SavedWork:
 
 def newest_unknown_checkpoint(job: Job, saved: SavedWork | None, since: float) -> float | None:
     """Only where the command or its script points: the working folder may be shared with other jobs."""
-    if saved and saved.folder:
-        return newest_saved_state([saved.folder], since, every_subfolder=saved.folder.strip("./") != "")
+    folder = saved.folder if saved else None
+    if folder and folder.strip("./") and (found := newest_saved_state([folder], since, every_subfolder=True)):
+        return found
     names = [word.text.rpartition("=")[2] for word in job.program.words[1:_MOST_NAMED_PATHS]]
     source = saved.trainer.source if saved else None
     if source and not any(re.search(_OUTPUT_OPTION, option.key) for option in job.program.options):
