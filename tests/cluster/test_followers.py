@@ -211,3 +211,14 @@ def test_unconnected_tasks_stop_together_at_the_time_limit(work, start):
     guards = [start(index, *options, setup=setup, declared=False) for index in range(2)]
     assert [guard.wait(60) for guard in guards] == [75, 75]
     assert names(work, "saved-*") == ["saved-0", "saved-1"]
+
+
+def test_a_lost_follower_is_named_before_the_broken_connection_that_it_causes(work, start):
+    struck = f"(link if task else link[0]).recv(1); raise RuntimeError({RESET!r})"
+    leader, follower = (start(index, setup=CONNECT, struck=struck) for index in range(2))
+    await_file(work, "started-0-1", "started-1-1")
+    with pytest.raises(subprocess.TimeoutExpired):
+        follower.wait(2)
+    follower.kill()
+    assert leader.wait(90) != 0
+    assert [(a["cause"], a["host"]) for a in work.summary["attempts"]] == [("node-failure", "n2")]
