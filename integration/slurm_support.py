@@ -35,7 +35,7 @@ def wait_until(condition, timeout=120, explain=lambda: ""):
     give_up = time.monotonic() + timeout
     while not (value := condition()):
         assert time.monotonic() < give_up, f"still waiting after {timeout}s\n{explain()}"
-        time.sleep(0.25)
+        time.sleep(0.4)
     return value
 
 

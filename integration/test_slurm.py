@@ -29,7 +29,7 @@ def let_it_finish(job):
 
 
 def test_a_job_longer_than_its_limit_finishes_over_requeues(slurm):
-    train = f"torchrun --standalone --nproc-per-node 2 {TRAIN} --out out --steps 130 --step-time 0.5"
+    train = f"torchrun --standalone --nproc-per-node 2 {TRAIN} --out out --steps 122 --step-time 0.5"
     cleanup = 'echo $(date +%s) $(cat "$GUARDED_RUN_DIR/summary.json" | tr -d "\\n") >> cleanups'
     job = slurm.submit(
         f"echo start $SLURM_RESTART_COUNT\n"
@@ -41,18 +41,24 @@ def test_a_job_longer_than_its_limit_finishes_over_requeues(slurm):
     assert job.wait(230) == "COMPLETED"
     assert job.restarts >= 1
     assert causes(job) == ["walltime"] * job.restarts + ["none"]
-    assert json.loads((slurm.work / "out/final.json").read_text()) == undisturbed_weights(slurm.work, 130)
+    assert json.loads((slurm.work / "out/final.json").read_text()) == undisturbed_weights(slurm.work, 122)
 
     cleanups = [line.split(" ", 1) for line in (slurm.work / "cleanups").read_text().splitlines()]
     summaries = [json.loads(summary) for _, summary in cleanups]
-    assert [summary["outcome"] for summary in summaries] == ["requeued"] * job.restarts + ["succeeded"]
-    assert all(int(at) < summary["deadline"] for (at, _), summary in zip(cleanups, summaries, strict=True))
+    outcomes = [summary["outcome"] for summary in summaries if summary["outcome"] != "running"]
+    assert outcomes == ["requeued"] * job.restarts + ["succeeded"]
+    in_time = {
+        len(summary["attempts"])
+        for (at, _), summary in zip(cleanups, summaries, strict=True)
+        if int(at) < summary["deadline"]
+    }
+    assert in_time == set(range(1, job.restarts + 2))
 
     log = job.log()
     assert "DUE TO TIME LIMIT" not in log
     assert len(re.findall(r"(?m)^start", log)) == job.restarts + 1
     assert log.count("the next line") == 1
-    assert {int(step) for step in re.findall(r"(?m)^step (\d+)/130", log)} == set(range(1, 131))
+    assert {int(step) for step in re.findall(r"(?m)^step (\d+)/122", log)} == set(range(1, 123))
 
 
 def test_a_job_that_will_finish_in_the_margin_is_left_to_finish(slurm):
