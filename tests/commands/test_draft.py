@@ -93,8 +93,9 @@ def test_a_configuration_is_corrected_in_a_copy():
     draft = edited(
         "python t.py --c a.yaml", Edit("config", "x.y", "4", "--c"), **{"a.yaml": "x: {y: 8, z: 1}"}
     )
-    assert draft.argv[-1] == "/copies/a.yaml"
-    assert draft.copies == {"/copies/a.yaml": "x:\n  y: 4\n  z: 1\n"}
+    assert draft.argv[-1].startswith("/copies/")
+    assert draft.diff == ["- x.y: 8", "+ x.y: 4"]
+    assert draft.copies == {draft.argv[-1]: "x:\n  y: 4\n  z: 1\n"}
 
 
 TEXT = st.text(st.characters(codec="utf-8", exclude_characters=f"\0{UNKNOWN}"), max_size=8)

@@ -80,6 +80,7 @@ def test_p2p_is_turned_off_and_taken_back_when_it_did_not_help():
     proposal = run.fail("collective-timeout")
     assert [(one.taken_back, one.diff) for one in proposal.corrections] == [(True, ("- NCCL_P2P_DISABLE=1",))]
     assert (proposal.corrects, run.launch.env, run.relauncher.paste()) == (False, {}, None)
+    assert proposal.suggested_command == "torchrun --nproc_per_node 2 t.py"
     assert run.fail("stall", p2p="1").corrections == ()
 
 

@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from zlib import crc32
 
 from msgspec.structs import replace
 
@@ -196,12 +197,14 @@ class Draft:
         old = (read_config(path, self.files) or {}).get(key_of(edit.name))
         self._note(None if old is None else f"{edit.name}: {old}", f"{edit.name}: {edit.value}")
         text = changed_config(path, self.files, {edit.name: edit.value or ""}) if path else None
+        shown_so_far = list(self.diff)
         if path and text is not None:
-            copy = os.path.join(self._copies_dir, os.path.basename(path))
-            self.copies[copy] = text
+            # Named by its content, so that a suggestion never replaces the copy that a running job uses.
+            copy = os.path.join(self._copies_dir, f"{crc32(text.encode()):08x}", os.path.basename(path))
+            self.copies = {**{name: kept for name, kept in self.copies.items() if name != path}, copy: text}
             self._set_option(lambda job: job.program, edit.config_option, copy)
+        self.diff = shown_so_far
         if text is None or self.by_hand:
-            self.diff = [line for line in self.diff if self._copies_dir not in line]
             self.by_hand = path or "the configuration file"
 
 

@@ -141,9 +141,9 @@ class Relauncher:
             self._rules + built_in_rules(),
         )
         proposal = choose(found, changes, trial, self._draft, is_alone=self._is_alone())
-        suggested = (
-            self._shell_text(changes, proposal.suggestion, resuming=True) if proposal.suggestion else None
-        )
+        suggested = None
+        if undone or proposal.corrections or proposal.suggestion:  # for the user, should the guard stop here
+            suggested = self._shell_text(proposal.changes, proposal.suggestion, resuming=True)
         return replace(proposal, corrections=(*undone, *proposal.corrections), suggested_command=suggested)
 
     def accept(self, proposal: Proposal) -> None:
