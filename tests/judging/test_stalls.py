@@ -84,6 +84,7 @@ MISMATCHED = job(rank(0), rank(1, line="recv (train.py:2)"))
         (job(rank(0), rank(1, "running", loop="waiting")), 120, "idle", 1),
         (job(rank(0, "native-lock"), rank(1, "lock")), 120, "idle", 1),
         (job(rank(0, "lock"), rank(1, "pipe")), 120, "idle", None),
+        (job(rank(0, "lock", "Barrier.wait (threading.py:1)"), rank(1, "native-lock")), 120, "idle", 1),
         (ASLEEP, 600, "idle", 1),
         (job(rank(0, "socket"), rank(1, "lock")), 600, "idle", 1),
         (job(rank(0), rank(1, "file")), 600, "idle", 1),
@@ -150,6 +151,7 @@ def growing(wait="sleep", **rates):
         growing(faults=5000),
         growing(major_faults=50),
         growing(helper_seconds=0.5),
+        growing("child", helper_io_bytes=10),
         growing("file", main_wakes=5),
         growing("socket", main_wakes=2, network_bytes=50),
         lambda now: job(rank(0), rank(1, "running", digest=str(now))),
@@ -171,6 +173,7 @@ def test_work_is_never_ended_but_gets_one_warning(scene):
     "scene",
     [
         growing("lock", io_bytes=6000, network_bytes=2000, faults=20, helper_seconds=0.01),
+        growing("file", io_bytes=80_000, main_wakes=3, reaped_faults=900),
         lambda now: job(rank(0), rank(1, "lock", threads_digest=str(now))),
         lambda now: job(
             rank(0, counters=Counters(main_seconds=now, native_thread_seconds=now)), rank(1, "lock")

@@ -32,10 +32,12 @@ class Counters(Struct, frozen=True, kw_only=True, omit_defaults=True):
     io_bytes: int = 0
     main_io_bytes: int = 0
     main_written: int = 0
+    helper_io_bytes: int = 0
     file_bytes: int = 0  # written so far to the files that are open, logs aside
     network_bytes: int = 0
     downloaded: int = 0  # on connections that receive without being asked
     faults: int = 0  # the rank's own
+    reaped_faults: int = 0  # grows whenever a child of the rank ends
     major_faults: int = 0
     main_wakes: int = 0
     main_seconds: float = 0.0  # CPU time, as are the next three

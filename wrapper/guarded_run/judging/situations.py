@@ -177,7 +177,8 @@ def _broken(ranks: Sequence[_Rank], gone: Sequence[int], alarms: Sequence[Alarm]
 
 def _idle(idle: Sequence[_Rank], ranks: Sequence[_Rank]) -> Situation:
     inside = all(rank.sample.wait in _WAITS_INSIDE_THE_JOB or _spins(rank.sample) for rank in idle)
-    suspects = [rank for rank in idle if not _may_wait_for_a_peer(rank.sample)] or idle
+    suspects = [rank for rank in idle if not _is_in_a_barrier(rank.sample)] or idle
+    suspects = [rank for rank in suspects if not _may_wait_for_a_peer(rank.sample)] or suspects
     culprit = suspects[0] if len(suspects) == 1 else _odd_one(suspects, ranks)
     if culprit:
         reason = f"{culprit} is {describe(culprit.sample)}"
@@ -190,14 +191,15 @@ def _spins(rank: RankSample) -> bool:
     return rank.wait == "running" and rank.loop == "waiting"
 
 
-def _may_wait_for_a_peer(rank: RankSample) -> bool:
-    """Jobs build their own barriers from sockets, files and locks."""
-    named = any(
+def _is_in_a_barrier(rank: RankSample) -> bool:
+    """Jobs build their own from sockets, files and locks."""
+    return any(
         word in frame.partition(" ")[0].lower() for frame in rank.frames[:6] for word in _MEETING_PLACES
     )
-    return (
-        named or rank.wait in ("socket", "native-lock") or (rank.wait == "sleep" and rank.loop == "waiting")
-    )
+
+
+def _may_wait_for_a_peer(rank: RankSample) -> bool:
+    return rank.wait in ("socket", "native-lock") or (rank.wait == "sleep" and rank.loop == "waiting")
 
 
 def _odd_one(suspects: Sequence[_Rank], ranks: Sequence[_Rank]) -> _Rank | None:

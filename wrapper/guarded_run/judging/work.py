@@ -10,7 +10,8 @@ from typing import NamedTuple
 from guarded_run.judging.samples import Counters, NodeSample, RankSample, Sample
 
 # All per second.
-_IO_BYTES = 64_000
+_IO_BYTES = 32_000
+_BACKGROUND_IO_BYTES = 256_000  # a monitor reads much from /proc
 _NETWORK_BYTES = 32_000
 _FABRIC_BYTES = 1_000_000
 _MAIN_THREAD_WRITES = 4_000
@@ -88,6 +89,13 @@ class _Change(NamedTuple):
     def busy(self, counter: str) -> bool:
         return self.rate(counter) >= _BUSY + _CLOCK_TICKS / self.seconds
 
+    @property
+    def woke(self) -> bool:
+        """The main thread ran, and not just for the signal that another thread's child has ended."""
+        return bool(
+            self.rate("main_wakes") and (self.rate("main_io_bytes") or not self.rate("reaped_faults"))
+        )
+
     def throughout(self, flag: str) -> bool:
         return bool(getattr(self.before, flag) and getattr(self.after, flag))
 
@@ -114,7 +122,9 @@ def _node_work(before: NodeSample | None, node: NodeSample, seconds: float) -> I
 
 
 def _traffic(change: _Change, *, polling: bool) -> Iterator[str]:
-    if change.rate("io_bytes") - polling * change.rate("main_io_bytes") >= _IO_BYTES:
+    main, helpers = change.rate("main_io_bytes"), change.rate("helper_io_bytes")
+    in_background = change.rate("io_bytes") - main - helpers
+    if helpers + (0 if polling else main) >= _IO_BYTES or in_background >= _BACKGROUND_IO_BYTES:
         yield "is reading or writing"
     if change.rate("network_bytes") >= _NETWORK_BYTES:
         yield "is using the network"
@@ -132,11 +142,13 @@ def _rank_work(rank: RankSample, change: _Change, new_stack: bool, new_threads: 
         yield "has a busy helper process"
     if change.rate("faults") >= _FAULTS or change.rate("major_faults") >= _MAJOR_FAULTS:
         yield "is touching new memory"
-    if rank.wait == "socket" and change.rate("main_wakes") and change.rate("network_bytes"):
+    if rank.wait == "socket" and change.woke and change.rate("network_bytes"):
         yield "is receiving data"
-    if rank.wait == "file" and change.rate("main_wakes") and rank.loop != "waiting":
+    if rank.wait == "child" and change.rate("helper_io_bytes"):
+        yield "waits for a child process that is reading or writing"
+    if rank.wait == "file" and change.woke and rank.loop != "waiting":
         yield "is waiting for storage that answers"
-    if new_stack or (rank.loop == "advancing" and change.rate("main_wakes")):
+    if new_stack or (rank.loop == "advancing" and change.woke):
         yield "is running Python code"
     if new_threads and change.busy("python_thread_seconds"):
         yield "is running Python code in a thread"
@@ -154,5 +166,5 @@ def _is_opaque(before: RankSample, rank: RankSample, change: _Change) -> bool:
     if rank.wait == "exiting" or rank.loop == "waiting":
         return False
     if rank.wait == "event-loop":  # coroutines are on no stack
-        return bool(change.rate("main_wakes"))
+        return change.woke
     return rank.wait == before.wait == "running" or change.rate("main_seconds") >= _MAIN_THREAD_BUSY

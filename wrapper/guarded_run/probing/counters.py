@@ -34,6 +34,7 @@ def rank_counters(
         main_io_bytes=main_io.get("rchar", 0) + main_io.get("wchar", 0),
         main_written=main_io.get("wchar", 0),
         faults=rank.faults,
+        reaped_faults=rank.reaped_faults,
         main_wakes=rank.wakes,
         main_seconds=round(rank.main_seconds, 4),
         python_thread_seconds=round(sum(each.seconds for each in threads if each.tid in python_tids), 2),
@@ -45,12 +46,13 @@ def rank_counters(
 def _shared(
     processes: Sequence[Process], helpers: Sequence[Process], connections: Mapping[str, Connection]
 ) -> Counters:
-    io = [process.numbers("io") for process in processes]
+    io = {process: _io_bytes(process) for process in processes}
     own = sockets.of(processes, connections)
     # A rank's reaped children are helpers that came and went between two looks.
     reaped = sum(process.reaped_seconds for process in processes if process not in helpers)
     return Counters(
-        io_bytes=sum(each.get(key, 0) for each in io for key in ("rchar", "wchar", "read_bytes")),
+        io_bytes=sum(io.values()),
+        helper_io_bytes=sum(io[helper] for helper in helpers),
         file_bytes=sum(_file_bytes(process) for process in processes),
         network_bytes=sum(connection.sent + connection.received for connection in own),
         downloaded=sum(connection.received for connection in own if connection.is_download),
@@ -58,6 +60,11 @@ def _shared(
         helper_seconds=round(reaped + sum(helper.seconds for helper in helpers), 4),
         helpers_running=any(thread.state == "R" for helper in helpers for thread in helper.threads),
     )
+
+
+def _io_bytes(process: Process) -> int:
+    io = process.numbers("io")
+    return sum(io.get(key, 0) for key in ("rchar", "wchar", "read_bytes"))
 
 
 def _file_bytes(process: Process) -> int:

@@ -32,6 +32,7 @@ class Process:
         self.name, fields = _split_stat(self.read("stat"))
         self.state = fields[0]
         self.parent, self.faults, self.major_faults = int(fields[1]), int(fields[7]), int(fields[9])
+        self.reaped_faults = int(fields[8])
         self.reaped_seconds = (int(fields[13]) + int(fields[14])) / _TICKS
         self.started = int(fields[19])
 

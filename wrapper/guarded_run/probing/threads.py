@@ -41,6 +41,8 @@ def activity(process: Process, threads: Sequence[PythonThread], job_pids: Collec
         theirs = waits.wait_of(process, thread.os_thread_id or 0, thread.frames, job_pids)
         if theirs in (*_PATIENT, "unknown") and wait not in _PATIENT:
             wait = theirs
+    if process.children and not delegates and _waits_for_a_pool(frames):
+        wait = "child"
     loop: LoopKind = None
     stacks = [waits.without_waiting(stack) for stack in (frames, *(thread.frames for thread in delegates))]
     if wait != "collective" and not delegates and (found := enclosing_loop(frames, process)):
@@ -62,12 +64,14 @@ def activity_without_stack(process: Process) -> Activity:
     return Activity(waits.held(process, ()) or ("running" if process.state == "R" else "unknown"))
 
 
+def _waits_for_a_pool(frames: Sequence[Frame]) -> bool:
+    pools = ("futures/_base.py", "multiprocessing/pool.py")
+    return any(frame.filename.endswith(pools) for frame in waits.waiting_part(frames))
+
+
 def _delegates(main: Sequence[Frame], others: Sequence[PythonThread]) -> list[PythonThread]:
-    waiting = main[: len(main) - len(waits.without_waiting(main))]
-    joined = {frame.local("self") for frame in waiting if frame.function == "join"} - {None}
-    pooled = any(
-        frame.filename.endswith(("futures/_base.py", "multiprocessing/pool.py")) for frame in waiting
-    )
+    joined = {frame.local("self") for frame in waits.waiting_part(main) if frame.function == "join"} - {None}
+    pooled = _waits_for_a_pool(main)
     return [
         thread
         for thread in others

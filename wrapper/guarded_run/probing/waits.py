@@ -68,6 +68,10 @@ def without_waiting(frames: Sequence[Frame]) -> Sequence[Frame]:
     return frames[-1:]
 
 
+def waiting_part(frames: Sequence[Frame]) -> Sequence[Frame]:
+    return frames[: len(frames) - len(without_waiting(frames))]
+
+
 def is_meeting(frames: Sequence[Frame]) -> bool:
     """The ranks are still finding each other."""
     return any(frame.in_library and frame.function in _MEETING for frame in frames)
@@ -98,7 +102,7 @@ def wait_of(process: Process, tid: int, frames: Sequence[Frame], job_pids: Colle
     call = _CALL_NAMES.get(call, "")
     top = frames[0]
     line = "" if top.in_library else source_of(top, process).line(top.line).partition("#")[0]
-    waiting_files = " ".join(frame.filename for frame in frames[: len(frames) - len(without_waiting(frames))])
+    waiting_files = " ".join(frame.filename for frame in waiting_part(frames))
     if not running and (_COLLECTIVE_FILE.search(top.filename) or is_meeting(frames)):
         return "collective"
     # CUDA and MPI spin while they wait, or doze.
