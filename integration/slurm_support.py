@@ -93,7 +93,7 @@ class Lab:
         return self.jobs[-1]
 
     def kill_node(self, name):
-        """Only in a private lab. The node's tasks live on, as they do when a real slurmd dies."""
+        """Only in a private lab. A node's tasks live on, as when a real slurmd dies. Also for "ctl"."""
         assert self.folder != SHARED_DIR
         os.kill(int((self.folder / "run" / f"{name}.id").read_text().split()[0]), signal.SIGKILL)
 

@@ -3,11 +3,12 @@
 import json
 import re
 import sys
+import time
 from pathlib import Path
 
 import pytest
 
-from integration.slurm_support import private_slurm, slurm, undisturbed_weights  # noqa: F401
+from integration.slurm_support import private_slurm, slurm, undisturbed_weights, wait_until  # noqa: F401
 from tests.support import ROOT, TRAIN
 
 # ruff: noqa: F811 - fixtures are imported by name
@@ -207,6 +208,21 @@ def test_with_cgroups_a_requeue_has_its_changes_even_if_the_guard_is_killed(priv
     job = lab.submit(f"env -u SLURM_TASK_PID guarded-run -- {QUICK} --fault ecc@7\necho the next line")
     assert (job.wait(), job.restarts, causes(job)) == ("COMPLETED", 1, ["gpu-hardware", "none"])
     assert job.show()["ExcNodeList"] == job.summary()["attempts"][0]["host"]
+
+
+@pytest.mark.long
+def test_a_requeue_outlasts_a_restart_of_the_controller(private_slurm):
+    lab = private_slurm()
+    job = lab.submit(f"guarded-run -- {UNTIL_ENOUGH}")
+    job.wait_for_log("Saved checkpoint")
+    let_it_finish(job)
+    time.sleep(10)  # the controller saves its state every few seconds
+    lab.kill_node("ctl")
+    (job.run_dir / "requeue.request").touch()
+    wait_until(lambda: job.summary()["outcome"] == "requeued")
+    time.sleep(30)
+    lab.up()
+    assert (job.wait(), job.restarts, causes(job)) == ("COMPLETED", 1, ["preempted", "none"])
 
 
 def stays_cancelled(job, restarts=0):

@@ -120,7 +120,7 @@ class Task:
         warning = signal.Signals[f"SIG{job.USR_SIG}"]
         with _restored(warning, signal.SIGTERM):
             signal.signal(signal.SIGTERM, self._note)
-            # Slurm sends the warning to every process of the task, and a launcher would die of it.
+            # Without cgroups Slurm warns every process of the task, and a launcher would die of it.
             signal.signal(warning, signal.SIG_IGN)
             guard = GuardProcess(command, **self._arguments())
             signal.signal(warning, self._note)
