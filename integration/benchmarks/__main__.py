@@ -5,11 +5,13 @@ python -m integration.benchmarks relay explain --repeats 3
 """
 
 import argparse
+import compileall
 import re
 import shutil
 import sys
 from pathlib import Path
 
+import guarded_run
 from integration.benchmarks.commands import commands
 from integration.benchmarks.overhead import ROWS
 from integration.benchmarks.recovery import recovery
@@ -47,6 +49,7 @@ def main():
         parser.error(f"no such row: {', '.join(unknown)}")
     if "recovery" in options.rows and not shutil.which(options.ft_launcher):
         parser.error("no ft_launcher: pip install --no-deps nvidia-resiliency-ext defusedxml")
+    compileall.compile_dir(guarded_run.__path__[0], quiet=1)  # as pip does
     for name, measure in zip(names, tables, strict=True):
         if name in options.rows or (measure is overhead and set(rows) & set(options.rows)):
             text = f"<!-- {name} -->\n\n{measure(options)}\n\n<!-- end -->"
