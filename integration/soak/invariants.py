@@ -131,9 +131,6 @@ def finishes(trial, summary, weights):
         or not scenario.resumes
         or (scenario.has("ecc") and (cannot_requeue or scenario.slurm in (None, "absent")))
         or (scenario.walltime and cannot_requeue)
-        or (
-            last and not scenario.slurm and "allocation is about to end" in last.reason
-        )  # a failure stays one
     )
     if not excused:
         yield f"it did not finish: exit code {_exit_code(trial)}, {last and (str(last.cause), last.reason)}"
