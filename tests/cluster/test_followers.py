@@ -222,3 +222,18 @@ def test_a_lost_follower_is_named_before_the_broken_connection_that_it_causes(wo
     follower.kill()
     assert leader.wait(90) != 0
     assert [(a["cause"], a["host"]) for a in work.summary["attempts"]] == [("node-failure", "n2")]
+
+
+@pytest.mark.long
+def test_a_follower_that_task_0_gave_up_on_keeps_its_own_exit_code(work, start):
+    struck = (
+        "if task == 0: break\n        while not os.path.exists('end'): time.sleep(0.05)\n        sys.exit(9)"
+    )
+    leader, follower = start(0, struck=struck), start(1, struck=struck)
+    await_file(work, "started-1-1")
+    follower.send_signal(signal.SIGSTOP)
+    assert leader.wait(90) == 0
+    follower.send_signal(signal.SIGCONT)
+    with pytest.raises(subprocess.TimeoutExpired):
+        follower.wait(3)
+    assert finish(work, follower) == [9]

@@ -69,6 +69,7 @@ class _Follower:
         self._signal: signal.Signals | None = None
         self._signalled_at = float("inf")
         self._node: ThisNode | None = None
+        self._outlasted = False  # the run was declared over while our command still ran
         self._link = Link(role, run_dir, self._report)
 
     async def run(self) -> int:
@@ -76,7 +77,7 @@ class _Follower:
         while start and not self._signal:
             await self._attempt(start)
             start = self._next_start()
-        if (fate := self._fate()) is not None:
+        if (fate := self._fate()) is not None and (fate or not self._outlasted):
             return fate
         own = self._state.exit_code
         return 128 + self._signal if self._signal and own in (None, 0, _KILLED) else own or 0
@@ -177,6 +178,7 @@ class _Follower:
 
     async def _await_exit(self, job: Job, node: ThisNode) -> None:
         await job.exited.wait()
+        self._outlasted = self._fate() is not None
         if job.start_error:
             self._say(f"{self._command[0]}: {job.start_error}")
         orders = self._link.orders
