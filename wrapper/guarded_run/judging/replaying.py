@@ -14,6 +14,7 @@ from guarded_run.judging.stalls import Limits, StallJudge
 from guarded_run.judging.verdicts import Learned, State, Verdict
 
 _TICK = 1.0
+_UNREMARKABLE = 60.0  # only a --stall-timeout acts on a shorter pause of an unseen job
 _TICKS_IN_A_PAUSE = 100  # later ones grow, so that a gap of years costs no more than one of hours
 
 
@@ -54,17 +55,17 @@ def _noted(at: float, verdict: Verdict, attempt: int = 1) -> Replayed:
 
 def replay_trace(rows: Iterable[tuple[float, bytes]], account: Account, limits: Limits) -> Iterator[Replayed]:
     """A trace holds output alone, so the job is unseen throughout. The replay ends at a kill."""
-    judge, now = StallJudge(limits, Learned()), 0.0
+    judge, now, signs = StallJudge(limits, Learned()), 0.0, Signs()
     for at, line in rows:
+        signs = account.signs() if now < at else signs
         while now < at:
-            signs = account.signs()
             verdict = judge.judge(now, signs, None)
             if verdict.action != "none":
                 yield _noted(now, verdict)
             if verdict.action == "kill":
                 return
             paused_at = signs.advanced_at or 0.0
-            step = max(_TICK, (now - paused_at) / _TICKS_IN_A_PAUSE)
+            step = max(_TICK, (now - paused_at) / _TICKS_IN_A_PAUSE, _UNREMARKABLE - (now - paused_at))
             timeout_left = limits.stall_timeout and paused_at + limits.stall_timeout - now
             now = min(
                 at, now + min(left + 1e-3 for left in (step, verdict.seconds_left, timeout_left) if left)
