@@ -56,7 +56,9 @@ class Timekeeper:
         is_last_call = not deadline.is_enforced_by_scheduler and left < min(margin / 4, 5)
         if decision == "stop" or is_last_call:
             return Ending("guard", Cause.WALLTIME, "the time limit is near")
-        if decision == "overrun":
+        if decision == "finishing":  # it should have ended by now
+            self.cleanup_is_due = deadline.is_enforced_by_scheduler and left < margin / 5
+        elif decision == "overrun":
             run.announcer.note(
                 "the time limit is near; the job is left to run, as it could not continue later"
             )
