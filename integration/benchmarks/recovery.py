@@ -105,15 +105,17 @@ def recovery(options):
         span = " to ".join(dict.fromkeys(f"{ratio:.2f}" for ratio in (min(ratios), max(ratios))))
         return [label, span, f"at most {most}", holds(max(ratios) <= most and also)]
 
-    def hangs(ours, *peers):
-        return [lost(ours, scene) / min(lost(peer, scene) for peer in peers) for scene in HANGS]
+    def hangs(ours, *peers, scenes=HANGS):
+        return [lost(ours, scene) / min(lost(peer, scene) for peer in peers) for scene in scenes]
 
     def whole(ours, *peers):
         return [total[ours] / min(total[peer] for peer in peers)], 0.5, not killed[ours]
 
+    alone = [scene for scene in HANGS if scene != "deadlock"]
     targets = table(
         ["The guard's loss over the peer's", "Ratio", "Target", "Holds"],
-        target("Hangs: tuned, against heartbeats at 10 s", hangs(TUNED, FT_10), 0.5),
+        target("One rank hangs: tuned, against heartbeats at 10 s", hangs(TUNED, FT_10, scenes=alone), 0.5),
+        target("A deadlock: the same", hangs(TUNED, FT_10, scenes=["deadlock"]), 0.5),
         target("Hangs: defaults, against the best default", hangs(DEFAULT, TORCHRUN, FT), 0.5),
         target("Crashes, against `torchrun`", [lost(DEFAULT, *CRASHES) / lost(TORCHRUN, *CRASHES)], 1),
         target("The mix: tuned, against the best peer", *whole(TUNED, FT_10, FT_2, TORCHRUN, FT)),
