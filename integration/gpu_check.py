@@ -80,6 +80,7 @@ if __name__ == "__main__":
     if sys.argv[1:]:
         play(sys.argv[1])
     elif count := torch.cuda.device_count():
-        sys.exit(not all([check(scene, *needs) for scene, needs in SCENES.items() if needs[1] <= count]))
+        passed = [check(scene, *needs) for scene, needs in SCENES.items() if needs[1] <= count]
+        sys.exit(not all(passed))
     else:
         sys.exit("PyTorch sees no GPU")

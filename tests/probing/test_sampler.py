@@ -126,6 +126,22 @@ time.sleep(999)
     settled(sampler, lambda node: [(rank.rank, rank.wait) for rank in node.ranks] == [(0, "sleep")])
 
 
+@pytest.mark.parametrize(("server_of", "wait"), [("rank", "lock"), ("another", "socket")])
+def test_a_loader_that_awaits_a_server_outside_the_job_earns_the_longer_limit(start, work, server_of, wait):
+    with socket.create_server(("127.0.0.1", 0)) as outside:
+        code = f"""
+import socket
+own = socket.create_server(("127.0.0.1", 0))
+address = own.getsockname() if {server_of == "rank"} else {outside.getsockname()}
+if not os.fork():
+    link = socket.create_connection(address); time.sleep(0.1); link.send(b"GET"); open("asked", "w")
+threading.Event().wait()
+"""
+        sampler = Sampler("tag", start(code))
+        wait_for((work.path / "asked").exists)
+        settled(sampler, lambda node: node.ranks[0].wait == wait)
+
+
 def test_a_program_that_is_not_python_is_an_unseen_rank(start):
     sampler = Sampler("tag", start("", "RANK=4 sleep 999"))
     (rank,) = settled(sampler, lambda node: node.ranks).ranks

@@ -138,9 +138,11 @@ def _passed_on(
         return wait
     if any(thread.state == "D" for each in (rank, *helpers) for thread in each.threads):
         return "file"
-    inherited = sockets.of([rank], connections)
-    asked = any(each.awaits_answer and each not in inherited for each in sockets.of(helpers, connections))
-    return "socket" if asked else wait
+    # A forked helper shares the rank's connections, and others talk to the rank itself.
+    own = {(each.address, each.port) for each in sockets.of([rank], connections)}
+    asking = (each for each in sockets.of(helpers, connections) if each.awaits_answer)
+    outside = any(not own & {(each.address, each.port), (each.peer, each.peer_port)} for each in asking)
+    return "socket" if outside else wait
 
 
 def _helpers(ranks: Sequence[RankProcess]) -> dict[int, list[Process]]:
