@@ -40,6 +40,7 @@ class Attempt(Struct, kw_only=True):
     started_at: float = 0.0
     first_step_at: float | None = None
     last_step_at: float | None = None
+    stepped_for: float | None = None  # from the first step to the last, on a clock that cannot be set
     ended_at: float | None = None
     first_step: int | None = None
     total_steps: int | None = None

@@ -14,6 +14,7 @@ def enter_progress(attempt: Attempt, progress: Progress, clock_start: float) -> 
     if progress.first_step_at is not None and progress.last_step_at is not None:
         attempt.first_step_at = attempt.first_step_at or clock_start + progress.first_step_at
         attempt.last_step_at = clock_start + progress.last_step_at
+        attempt.stepped_for = progress.last_step_at - progress.first_step_at
 
 
 def enter_diagnosis(attempt: Attempt, diagnosis: Diagnosis) -> None:

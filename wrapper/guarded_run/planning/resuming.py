@@ -10,6 +10,8 @@ NOT_KNOWN_TO_RESUME = "the command is not known to continue from a checkpoint (i
 
 
 def stepping_time(attempt: Attempt) -> float:
+    if attempt.stepped_for is not None:
+        return attempt.stepped_for
     if attempt.first_step_at is None or attempt.last_step_at is None:
         return 0.0
     span = attempt.last_step_at - attempt.first_step_at

@@ -43,7 +43,7 @@ class RunFolder:
             summary = msgspec.json.decode(self.summary_json.read_bytes(), type=Summary)
         except OSError as error:
             raise UsageError(f"{self.path} is not a run folder: summary.json: {error.strerror}") from None
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise UsageError(f"{self.summary_json} is damaged: {error}") from None
         if summary.format > FORMAT:
             raise UsageError(

@@ -32,5 +32,5 @@ class RunState(Struct, kw_only=True):
         """None if it is missing or damaged."""
         try:
             return msgspec.convert(json.loads(folder.state.read_bytes()), cls)
-        except (OSError, ValueError, msgspec.ValidationError):
+        except (OSError, ValueError, RecursionError, msgspec.ValidationError):
             return None

@@ -93,7 +93,8 @@ def _open(folder: RunFolder, command: Sequence[str], scheduler: Scheduler) -> Cl
         )
     if not any(folder.path.iterdir()):
         folder.path.chmod(0o700)
-        (folder.path / ".gitignore").write_text("*\n")
+        with contextlib.suppress(OSError):  # on a full disk the lock must still mark the folder as ours
+            (folder.path / ".gitignore").write_text("*\n")
     summary, state = _history(folder)
     lock = FolderLock(folder, take_over=is_later_start(state, scheduler))
     _list_for_status(folder.path)
