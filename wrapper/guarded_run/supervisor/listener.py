@@ -91,11 +91,14 @@ class Listener:
             self._read(source, data, origin)
 
     async def follow_pipes(self, relay: Relay) -> None:
+        read_at = 0.0
         while True:
             await relay.arrived.wait()
+            # Resting before a read, not after it, costs a job that prints rarely no second wake-up.
+            if not self.is_urgent and (rest := read_at - time.monotonic()) > 0:
+                await anyio.sleep(rest)
             size = await self._consume(self._pipe_chunks(relay))
-            if not self.is_urgent:
-                await anyio.sleep(_GATHER if size < 1 << 16 else _GATHER / 25)
+            read_at = time.monotonic() + (_GATHER if size < 1 << 16 else _GATHER / 25)
 
     async def follow_files(self) -> None:
         discover_at = 0.0
