@@ -40,7 +40,7 @@ class Aftermath:
         enter_diagnosis(attempt, diagnosis)
         run.recorder.log("attempt-ended", at=live.ended_at, cause=attempt.cause, exit_code=attempt.exit_code)
         interruption = await run.interruptions.reason()
-        if interruption and interruption.comes_back:
+        if interruption and interruption.comes_back and diagnosis.cause is not Cause.NONE:
             self._remember(interruption.host, diagnosis)
             if interruption.host and not run.settings.observe:
                 self.changes = Changes(exclude=self._excluded([interruption.host]))
@@ -75,30 +75,7 @@ class Aftermath:
         # What the guard's own signals did to the exit code says nothing of the cause.
         exit_code = attempt.exit_code if ending.by == "job" else None if ending.verdict or ending.cause else 1
         diagnosis = live.account.diagnose(exit_code=exit_code, verdict=ending.verdict)
-        cause, headline, host = ending.cause, ending.headline, ending.host
-        is_short = (attempt.last_step or 0) < (attempt.total_steps or 0)
-        if run.scheduler.job_id is not None and (cause or exit_code != 0 or is_short):
-            if ending.by != "signal" and not ending.cause and diagnosis.cause in _SCHEDULERS_DOING:
-                with anyio.move_on_after(_OUR_TURN):
-                    await run.interruptions.must_stop.wait()
-            if not run.interruptions.signal:
-                await run.deadline.refresh()
-        if (
-            run.scheduler.job_id is not None
-            and run.deadline.allocation.preempted
-            and not live.account.progress.finished
-        ):
-            cause, headline = Cause.PREEMPTED, "the scheduler wants the nodes back"
-        if exit_code == 0 and not live.account.progress.finished:
-            # Its ranks may have got the scheduler's warning, saved and left.
-            if live.timekeeper.requested_stop():
-                cause, headline = Cause.PREEMPTED, "a requeue was asked for"
-            elif live.was_warned and run.scheduler.job_id is not None and is_short:
-                cause, headline = Cause.WALLTIME, "it left early on the scheduler's warning signal"
-        if interruption := await run.interruptions.reason():
-            assert run.interruptions.signal
-            cause, host = interruption.cause, interruption.host
-            headline = f"the guard was sent {run.interruptions.signal.name}"
+        cause, headline, host = await self._from_outside(live, diagnosis, exit_code)
         if cause and cause is not diagnosis.cause:
             advice = advice_for(cause, diagnosis.facts)
             diagnosis = Diagnosis(
@@ -114,6 +91,37 @@ class Aftermath:
             and (run.described.layout.nodes or 1) == 1
         )
         return replace(diagnosis, host=diagnosis.host or host or (node_name() if is_here else None))
+
+    async def _from_outside(
+        self, live: LiveAttempt, diagnosis: Diagnosis, exit_code: int | None
+    ) -> tuple[Cause | None, str, str | None]:
+        """The cause, headline and host where the guard or the scheduler knows better than the output."""
+        run, ending, attempt = self._run, live.ending, live.record
+        is_scheduled = run.scheduler.job_id is not None
+        is_short = (attempt.last_step or 0) < (attempt.total_steps or 0)
+        if is_scheduled and (exit_code != 0 or is_short):
+            if ending.by != "signal" and not ending.cause and diagnosis.cause in _SCHEDULERS_DOING:
+                with anyio.move_on_after(_OUR_TURN):
+                    await run.interruptions.must_stop.wait()
+            if not run.interruptions.signal:
+                await run.deadline.refresh()
+        # A job that is complete must not be requeued, whatever came after its end.
+        at_last_step = attempt.global_steps and attempt.total_steps is not None and not is_short
+        is_complete = exit_code == 0 and (live.account.progress.finished or at_last_step)
+        interruption = await run.interruptions.reason()
+        if interruption and run.interruptions.signal:
+            if interruption.cause is Cause.CANCELLED or not is_complete:
+                headline = f"the guard was sent {run.interruptions.signal.name}"
+                return interruption.cause, headline, interruption.host
+        elif not is_complete:
+            if is_scheduled and run.deadline.allocation.preempted:
+                return Cause.PREEMPTED, "the scheduler wants the nodes back", None
+            # Its ranks may have got the scheduler's warning, saved and left.
+            if exit_code == 0 and (requested := live.timekeeper.requested_stop()):
+                return requested.cause, requested.headline, None
+            if exit_code == 0 and live.was_warned and is_scheduled and is_short:
+                return Cause.WALLTIME, "it left early on the scheduler's warning signal", None
+        return ending.cause, ending.headline, ending.host
 
     def _situation(self, live: LiveAttempt, diagnosis: Diagnosis, proposal: Proposal) -> Situation:
         run, obstacle = self._run, None

@@ -102,6 +102,9 @@ class Supervisor:
             lines += [f"  {line}" for line in correction.diff]
         if plan.action == "restart":
             lines.append(f"restarting{f' in {format_duration(plan.delay)}' if plan.delay else ''}")
+            has_saved = any(each.checkpointed or each.resumed for each in run.attempts)
+            if attempt.last_step and not has_saved:
+                lines[-1] += "; no checkpoint was seen, so its steps may be done again"
         elif plan.action == "requeue":
             lines.append(f"requeueing {plan.reason}".strip())
         elif attempt.cause is not Cause.CANCELLED:
