@@ -92,10 +92,10 @@ class Lab:
         self.jobs.append(Job(self, job_id))
         return self.jobs[-1]
 
-    def kill_node(self, name):
+    def kill_node(self, name, number=signal.SIGKILL):
         """Only in a private lab. A node's tasks live on, as when a real slurmd dies. Also for "ctl"."""
         assert self.folder != SHARED_DIR
-        os.kill(int((self.folder / "run" / f"{name}.id").read_text().split()[0]), signal.SIGKILL)
+        os.kill(int((self.folder / "run" / f"{name}.id").read_text().split()[0]), number)
 
     def before_scontrol(self, request, shell):
         """Runs `shell` before each such request ("requeue", "*") that a job makes of the real scontrol."""

@@ -2,6 +2,7 @@
 
 import json
 import re
+import signal
 import sys
 import time
 from pathlib import Path
@@ -211,18 +212,19 @@ def test_with_cgroups_a_requeue_has_its_changes_even_if_the_guard_is_killed(priv
 
 
 @pytest.mark.long
-def test_a_requeue_outlasts_a_restart_of_the_controller(private_slurm):
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=["stopped", "crashed"])
+def test_a_requeue_outlasts_a_restart_of_the_controller(private_slurm, number):
     lab = private_slurm()
     job = lab.submit(f"guarded-run -- {UNTIL_ENOUGH}")
     job.wait_for_log("Saved checkpoint")
     let_it_finish(job)
-    time.sleep(10)  # the controller saves its state every few seconds
-    lab.kill_node("ctl")
+    time.sleep(10)  # for the controller to save the submission
+    lab.kill_node("ctl", number)
     (job.run_dir / "requeue.request").touch()
     wait_until(lambda: job.summary()["outcome"] == "requeued")
     time.sleep(30)
     lab.up()
-    assert (job.wait(), job.restarts, causes(job)) == ("COMPLETED", 1, ["preempted", "none"])
+    assert (job.wait(90), causes(job)) == ("COMPLETED", ["preempted", "none"])
 
 
 def stays_cancelled(job, restarts=0):

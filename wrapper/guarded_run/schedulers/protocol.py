@@ -54,6 +54,7 @@ class Changes(Struct, frozen=True, kw_only=True):
 class Requeued(Struct, frozen=True, kw_only=True):
     exit_code: int  # what the guard must exit with for the requeue to hold
     cancelled: bool = False  # the user was first: nothing was requeued
+    term_follows: bool = False  # wait for it, or the job script would go on as if the training were over
     changed: tuple[str, ...] = ()  # diff lines, such as "+ ExcNodeList=n2"
     note: str = ""
 

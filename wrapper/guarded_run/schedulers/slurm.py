@@ -198,7 +198,7 @@ class Slurm(Scheduler):
             if "already finished" in str(error):
                 return Requeued(exit_code=143, cancelled=True)
             changed, note = [], f"requeued unchanged: {error}"
-        return Requeued(exit_code=EXIT_RUN_AGAIN, changed=tuple(changed), note=note)
+        return Requeued(exit_code=EXIT_RUN_AGAIN, term_follows=True, changed=tuple(changed), note=note)
 
     def on_every_node(self, argv: Sequence[str]) -> list[str] | None:
         count = len(self._job.nodes())

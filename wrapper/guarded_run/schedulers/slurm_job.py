@@ -60,7 +60,8 @@ class OwnJob:
         return self.running or self.read_if_possible(tries=2)
 
     def was_requeued(self, job: Record) -> bool:
-        return (number(job, "Restarts") or 0) > self.restarts
+        # A controller that has crashed may have forgotten that it started the job.
+        return (number(job, "Restarts") or 0) > self.restarts or job.get("JobState") == "PENDING"
 
     def hostlist(self) -> str:
         return (self.running or {}).get("NodeList") or self._environ.get("SLURM_JOB_NODELIST", "")
