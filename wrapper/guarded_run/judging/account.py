@@ -108,7 +108,7 @@ class Account:
             steps_begun=self._tracker.steps_begun,
             several_steps=self._tracker.several_steps,
             advanced_at=progress.advanced_at,
-            finished=progress.finished,
+            finished=progress.finished or (progress.is_global and 0 < (progress.total or 0) == progress.step),
             at_prompt=self._at_prompt,
             world_size=int(world_size) if world_size else None,
             alarms=tuple(a for n, a in enumerate(alarms) if n < _ALARMS or any(a is f for f in firsts)),
@@ -202,6 +202,8 @@ class Account:
     def _note(self, mark: Mark, hit: Hit, line: bytes, now: float) -> None:
         if mark.kind == "fact":
             self.facts.setdefault(mark.name, hit.pattern.groups(line).get("value", mark.value)[:100])
+            if mark.name == "epochs":
+                self._tracker.epochs_mentioned()
         elif mark.kind == "checkpoint":
             self._tracker.checkpoint(step_in(line), now)
             if path := path_in(line):

@@ -69,10 +69,10 @@ class ErrorReader:
         speaker, message = split_prefix(line)
         who = (place.source, speaker)
         is_exception = traceback is not None
-        for hit in hits:
-            if isinstance(mark := hit.entry, Mark) and not is_excepted(mark, line):
+        for marked in hits:
+            if isinstance(mark := marked.entry, Mark) and not is_excepted(mark, line):
                 if mark.kind == "report":
-                    return self._read_report(hit, line, who, place)
+                    return self._read_report(marked, line, who, place)
                 if mark.name == "begins":
                     self.tracebacks.begin(who, message)
                 elif mark.name == "exception":

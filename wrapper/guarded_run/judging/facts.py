@@ -17,7 +17,7 @@ _GATHERING = (
 _LAST_LINES = (
     ("torch_extensions", "while PyTorch builds an extension", r"PyTorch extensions root|Emitting ninja"),
     ("nccl_init", "in NCCL's set-up or first collective", r"NCCL INFO (?!.*(?:Destroy|Abort|[Cc]los))"),
-    ("nccl_init", "in NCCL's set-up or first collective", r"NCCL version \S+$|to perform barrier as devices"),
+    ("nccl_init", "in NCCL's set-up or first collective", r"NCCL version \S+$"),
     ("members_missing", "while the ranks gather", _GATHERING),
 )
 

@@ -16,6 +16,8 @@ from guarded_run.reading.rules import Rule
 _MOST_FOR_A_RULE = 12
 _MOST_SPEAKERS = 100_000
 _SETTLED = 2.0  # seconds; a step printed sooner than this may have been done before the error
+_LATEST_FILE = 12.0  # seconds by which a tailed file may lag behind the pipes
+_ALIKE = 48  # characters of a signature; the rest may quote the data that failed
 
 EXCEPTION = Rule(name="exception", match="", cause=Cause.USER_ERROR)
 
@@ -48,6 +50,7 @@ class Incident(Struct, kw_only=True, eq=False):
     named_host: str | None = None  # the host that the line is about, which need not have printed it
     ends_job: bool = False  # the launcher itself says so, and not a rank that quotes one
     advances: int = 0  # since it was printed
+    elsewhere_since: float | None = None  # when another source first advanced after it
     signature: str = ""
 
     @property
@@ -64,6 +67,15 @@ def _steady(message: str) -> str:
     """Without what differs between two ranks, or two attempts, that meet one error."""
     text = re.sub(r"0x[0-9a-fA-F]+|\b[0-9a-f]{8,}\b|\d+(?:\.\d+)?(?: ?[KMGT]iB)?", "#", message)
     return re.sub(r"^\[[EWF]#[^\]]*\] |^[\w.#-]+:#:# |(?<=/tmp)\w+", "", text)[:160]
+
+
+def _may_be_backlog(incident: Incident, source: Hashable, now: float) -> bool:
+    """Steps from before the error may arrive after it by another way, but then all at once."""
+    if incident.source == source or now - incident.at > _LATEST_FILE:
+        return False
+    if incident.elsewhere_since is None:
+        incident.elsewhere_since = now
+    return now - incident.elsewhere_since <= _SETTLED
 
 
 class Ledger:
@@ -87,7 +99,7 @@ class Ledger:
         if self.is_closed and new.rule.level != "outside":
             return new
         new.signature = signature_of(new.rule, new.message, new.exit_code)
-        if new.strength is Strength.PRINTED and new.signature in self._survived:
+        if new.strength is Strength.PRINTED and new.signature[:_ALIKE] in self._survived:
             new.strength = Strength.WARNING  # this job is known to go on after it
         old = self._live.get(new.signature)
         if old and (old.advances or old.strength < new.strength):
@@ -127,6 +139,8 @@ class Ledger:
                 continue
             if incident.strength is Strength.FATAL and kind is Kind.EVALUATION:
                 continue
+            if incident.strength >= Strength.UNCAUGHT and _may_be_backlog(incident, source, now):
+                continue
             incident.advances += 1
             is_settled = incident.strength < Strength.FATAL and now - incident.at > _SETTLED
             if is_settled or incident.advances >= incident.strength:
@@ -148,7 +162,7 @@ class Ledger:
         if incident.strength >= Strength.PRINTED:
             self.outlived.append(incident)
         if incident.strength is Strength.PRINTED:
-            self._survived.append(incident.signature)
+            self._survived.append(incident.signature[:_ALIKE])
 
     def _remove(self, incident: Incident) -> None:
         del self._live[incident.signature]

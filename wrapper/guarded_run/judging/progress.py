@@ -50,7 +50,8 @@ class ProgressTracker:
         self._advances = 0
         self._epoch: int | None = None
         self._planned_steps: int | None = None
-        self._last_loss: dict[bytes, float | None] = {}
+        self._has_epochs = False
+        self._last_loss: dict[bytes, bytes] = {}
         self._rate_from: tuple[float, int] | None = None
 
     @property
@@ -92,6 +93,11 @@ class ProgressTracker:
 
     def training_starts(self, planned_steps: int | None) -> None:
         self._planned_steps = planned_steps or self._planned_steps
+
+    def epochs_mentioned(self) -> None:
+        """Any counter may then start over with the next epoch, until it is seen not to."""
+        self._has_epochs = True
+        self.progress.is_global = self._main is not None and self._is_global(self._main)
 
     def checkpoint(self, step: int | None, now: float) -> None:
         progress = self.progress
@@ -219,7 +225,7 @@ class ProgressTracker:
             return True
         if counter.is_bar and counter.name not in (b"steps", b"training progress", b"training steps"):
             return False
-        return counter.epoch is None and counter.name not in (b"batch", b"")
+        return counter.epoch is None and not self._has_epochs and counter.name not in (b"batch", b"")
 
     def _measured_rate(self, step: int, now: float) -> float | None:
         since, then = self._rate_from or (now, step)
@@ -240,8 +246,9 @@ class ProgressTracker:
         if len(self._last_loss) > _MOST_IN_A_SOURCE:
             self._last_loss.clear()
         is_first = reading.form.name not in self._last_loss
-        changed = reading.loss is None or self._last_loss.get(reading.form.name) != reading.loss
-        self._last_loss[reading.form.name] = reading.loss
+        is_nan = reading.loss is not None and math.isnan(reading.loss)
+        changed = is_nan or not reading.metric or self._last_loss.get(reading.form.name) != reading.metric
+        self._last_loss[reading.form.name] = reading.metric
         if not changed or (is_first and reading.form.name not in (b"trainer", b"custom")):
             return None
         self._note_loss(reading.loss)

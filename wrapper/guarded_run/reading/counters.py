@@ -14,6 +14,9 @@ SIGNS_OF_A_COUNTER = (
     r"[\"'\]) \t:=#\[(|]*\d",
     r"\d ?(?:/| of ) *[\d?U-]|\d%\||\d[a-z]+ \[\d\d:\d\d",
     r"(?i)loss[\w/]*[\"' :=(\[|]+(?:tensor\()?-?(?:\d|nan|inf)",
+    r"(?i)(?:reward|fitness|mse|return)s?[ :=]+-?\d+\.\d",
+    r"(?:^|: )\d+[:,]?[ \t]+(?:train )?(?:tensor\(\d+\.|\d+\.\d\d\d)",
+    r"(?i)\d (?:training )?(?:steps|batches|iterations)\W+loss",
     r":::MLLOG",
 )
 _LONGEST = 1500
@@ -27,6 +30,7 @@ class Reading(Struct, kw_only=True, gc=False):
     total: int | None = None
     epoch: int | None = None
     loss: float | None = None
+    metric: bytes = b""
     rate: float | None = None
     anchor: bytes = b""
 
@@ -82,6 +86,7 @@ class CounterReader:
             total=_integer(line[form.total]) if form.total else None,
             epoch=_integer(line[form.epoch]) if form.epoch else None,
             loss=_float(line[form.loss]) if form.loss else None,
+            metric=line[form.metric] if form.metric else b"",
             rate=1 / rate if rate and form.rate_is_seconds else rate,
             anchor=line[form.anchor] if form.anchor else b"",
         )
@@ -97,5 +102,5 @@ def _custom(pattern: Pattern, line: bytes) -> Reading:
     step = _integer(groups.get("step") or groups.get("1") or b"")
     # Without a step, each such line is progress.
     form = Form(kind=Kind.LOSS if step is None else Kind.CUSTOM, name=b"custom")
-    loss = _float(groups.get("loss", b""))
-    return Reading(form=form, value=step, total=_integer(groups.get("total", b"")), loss=loss)
+    loss, total = groups.get("loss", b""), _integer(groups.get("total", b""))
+    return Reading(form=form, value=step, total=total, loss=_float(loss), metric=loss)

@@ -54,6 +54,6 @@ def cause_of_exit(code: int) -> Cause:
 
 
 def describe_exit(code: int) -> str:
-    if code - 128 in iter(signal.Signals):
+    if code - 128 in set(signal.Signals):
         return f"was killed by {signal.Signals(code - 128).name}"
     return f"exited with code {code}"

@@ -21,7 +21,7 @@ class Kind(IntEnum):
 
     CHORE = 0  # loading shards, mapping a dataset
     EVALUATION = 1
-    LOSS = 2  # no number but a loss that changes
+    LOSS = 2  # no number but a loss or a reward that changes
     EPOCH = 3
     PLAIN = 4  # a bar that does not say what it counts
     STEP = 5
@@ -42,6 +42,7 @@ class Form(Struct, frozen=True, kw_only=True):
     total: slice | None = None
     epoch: slice | None = None
     loss: slice | None = None
+    metric: slice | None = None  # a loss or a reward, where its change is the only sign of progress
     rate: slice | None = None
     rate_is_seconds: bool = False
     anchor: slice | None = None  # text that each of this counter's lines holds
@@ -136,7 +137,7 @@ def _sentence(text: bytes) -> Form | None:
     epoch = W.epoch.search(text) if b"ep" in text else None
     found = _keyword(text) or _fraction(text, epoch)
     if not found:
-        return _without_step(text, epoch, loss)
+        return _unnamed(text, loss) or _without_step(text, epoch, loss)
     name, before = found.groupdict().get("name") or b"", text[: found.start()]
     kind = _sentence_kind(text, found, name, loss is not None, epoch is not None)
     is_sure = bool(loss or found["total"] or W.statement.match(text))
@@ -183,7 +184,8 @@ def _sentence_kind(text: bytes, found: Found, name: bytes, has_loss: bool, has_e
         return Kind.GLOBAL_STEP
     if is_step or has_metric or has_epoch or name.startswith((b"iter", b"episode")):
         return Kind.STEP
-    return Kind.STEP if W.training.search(before[-24:]) else Kind.CHORE
+    is_bare_batch = name == b"batch" and not W.word.search(before)
+    return Kind.STEP if is_bare_batch or W.training.search(before[-24:]) else Kind.CHORE
 
 
 def _is_evaluation(text: bytes) -> bool:
@@ -200,7 +202,7 @@ def _keyword(text: bytes) -> Found | None:
             continue
         if name.startswith((b"global", b"num_updates", b"total_")):
             return found
-        if best is None or (best["name"] in (b"batch", b"it") and name.startswith(b"step")):
+        if best is None or (best["name"] in (b"batch", b"it", b"round") and name.startswith(b"step")):
             best = found
     return best
 
@@ -217,9 +219,16 @@ def _fraction(text: bytes, epoch: Found | None) -> Found | None:
     return best
 
 
+def _unnamed(text: bytes, loss: Found | None) -> Form | None:
+    if not (found := W.unnamed.search(text)):
+        return None
+    loss_at = _at(loss) or _at(found, "loss")
+    return Form(kind=Kind.PLAIN, name=b"", is_sure=False, value=_at(found), loss=loss_at)
+
+
 def _without_step(text: bytes, epoch: Found | None, loss: Found | None) -> Form | None:
     if loss and b"{'" in text and b"'epoch':" in text:
-        return Form(kind=Kind.LOSS, name=b"trainer", loss=_at(loss))
+        return Form(kind=Kind.LOSS, name=b"trainer", loss=_at(loss), metric=_at(loss))
     if W.listed.match(text) and not (loss and epoch):
         return None
     if epoch and not W.setting.search(text[: epoch.start()][-14:]) and not W.waiting.search(text):
@@ -231,12 +240,12 @@ def _without_step(text: bytes, epoch: Found | None, loss: Found | None) -> Form 
             total=_at(epoch, "total"),
             loss=_at(loss),
         )
-    if loss is None or W.waiting.search(text):
+    metric = loss or W.score.search(text)
+    if metric is None or W.waiting.search(text):
         return None
-    # Only a later line with the same words shows that this loss changes.
-    return Form(
-        kind=Kind.LOSS, name=b" ".join(W.word.findall(text[: loss.start("value")])[-6:]), loss=_at(loss)
-    )
+    # Only a later line with the same words shows that this number changes.
+    name = b" ".join(W.word.findall(text[: metric.start("value")])[-6:])
+    return Form(kind=Kind.LOSS, name=name, loss=_at(loss), metric=_at(metric))
 
 
 def _mlperf(text: bytes) -> Form | None:

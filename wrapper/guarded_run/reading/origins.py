@@ -166,7 +166,10 @@ class RankSplitter:
         data = held + data
         tail = data.rfind(b"\n") + 1
         if self._may_have_prefixes(data):
-            for line in data[:tail].split(b"\n"):
+            lines = data[:tail].split(b"\n")
+            if not self._bare_labels:
+                lines = [line for line in lines if line.find(b"]:") >= 0 or line.find(b">:") >= 0]
+            for line in lines:
                 if (rank := self._rank_of(line)) is not None:
                     parts.setdefault(rank, []).append(line + b"\n")
         if rest := data[tail:]:

@@ -25,13 +25,13 @@ _PATTERNS = {
     "keyword": rb"(?<![a-z])(?P<name>"
     + _any(
         rb"(?:global|train(?:ing)?|optim(?:izer)?)[_ /]?(?:step|iter(?:ation)?)s?",
-        rb"num_updates|total_timesteps|steps?|iter(?:ation)?s?|itr?|batch|updates?|episode|round",
+        rb"num_updates|(?:total_)?timesteps?|(?:env_)?steps?|iter(?:ation)?s?|itr?|batch|updates?|episode|round",
     )
     + rb")(?:_num|_idx|_id)?"
     + _JOIN
     + rb"(?P<value>"
     + _INTEGER
-    + rb")(?![0%]|\.0|e[-+]0)"
+    + rb")(?![0%]|\.0|e[-+]0|ms|s0)"
     + _TOTAL,
     "epoch": rb"(?<![a-z_-])(?:epoch|ep(?!=))(?:_num|\((?:train|val|test)\))?"
     + _JOIN
@@ -39,6 +39,14 @@ _PATTERNS = {
     + _TOTAL,
     "fraction": rb"(?<![\w/.=-])(?<!0:)(?P<value>0{1,12}) ?(?:/| of ) {0,12}(?P<total>0{1,12})"
     rb"(?![0/%]|\.0|[ -]00:00:| ?[kmgt]i?b|[a-z])",
+    # As from print(i, loss), "[epoch, i] loss: ..." and "after 10 steps"
+    "unnamed": rb"(?:^(?:\[0{1,4}, +|[it] ?[=:] ?)?|(?:after|processed) )(?P<value>0{1,8})[\]:,]?[ \t|]+(?:"
+    + _any(
+        rb"(?:train.?)?loss\W|(?:training )?(?:steps|batches|iterations)\b.*loss",
+        rb"(?:train )?(?P<loss>0{1,6}\.0{3,20}(?:e-00)?)(?:[ \t]+0+\.0+){0,3}\s*$|tensor\(0+\.0",
+    )
+    + rb")",
+    "score": rb"(?:(?:reward|fitness|mse)s?[ :=]|return[:=])[ :=]{0,4}(?P<value>-?0{1,12}\.0{1,20})",
     "outer_counter": rb"(?:\[ {0,4}|train: {1,4})(?P<value>0{1,6})(?:/0{1,6})?\]?,? {0,3}\[ *$",
     "loss": rb"loss(?!_?scal|_?weight|_?coef)(?P<part>[\w/]{0,20}?)(?: train)?[\"' :=(\[|]{1,12}(?:tensor\()?"
     rb"(?P<value>-?(?:0{1,12}\.0{0,20}(?:e[-+]?0{1,3})?|0{1,12}(?:e[-+]?0{1,3})?(?![0/:])|nan\b|inf\b))",
@@ -50,10 +58,10 @@ _PATTERNS = {
     "setting": rb"(?:(?<![a-z])(?:"
     + _any(
         rb"total|max|min|num|of|warm_?up|every|per|accum\w*|sav(?:e|ing)|log(?:ging)?|decay|start|stop|end",
-        rb"last|first|initial|micro|mini|global|resume|from|until|optimization",
+        rb"last|first|initial|micro|mini|global|resume|from|until|optimization|fps",
     )
-    + rb")[ _-]|[a-z]_|[a-z]{2}[.-]|--|/|\()$",
-    "no_setting": rb"(?:val|test|eval|cur|current)_$|0/$|0\)? *\($|train(?:er|ing)?/$",
+    + rb")[ _-]|[a-z]_|[a-z]{2}[.-]|--|/|\(|size: 0+ \| )$",
+    "no_setting": rb"(?:val|test|eval|cur|current)_$|0/$|(?:^|[0\]:]\)?) *\($|train(?:er|ing)?/$",
     "listed": rb"[ \t]{2}|.{0,200}[=:] ?[\[(]0+, |.{0,60},$",
     "statement": rb"(?:.{0,40}[\]:|0] )?(?:global_|eval )?step[ =]0+(?:[ :]|$)",
     "heading": rb"[\]):. -]{1,4}[a-z]{3,}[a-z ,.'-]*$",
