@@ -234,7 +234,7 @@ def test_collective_counts_name_the_rank_when_stacks_are_equal(ahead, behind):
 )
 def test_held_time_does_not_count(scene):
     watch = Watch(idle_limit=2, stall_timeout=100)
-    assert 1000 < watch.pause(lambda now: scene if now < 1000 else LOCKED) < 1050
+    assert 1000 < watch.pause(lambda now: scene if now < 1000 else LOCKED) < 1100
     assert watch.looks < 100
 
 
@@ -317,3 +317,12 @@ def test_looks_at_a_healthy_job_cost_under_a_five_hundredth_of_a_core(step):
         assert watch.pause(growing(faults=1e4), step) is None
     assert watch.looks * 0.02 / watch.now < 0.002
     assert not watch.warnings
+
+
+def test_rare_evaluations_do_not_delay_the_look_at_a_later_hang():
+    watch = Watch()
+    for _ in range(3):
+        watch.pause(growing(faults=1e4), 60)
+        for _ in range(200):
+            watch.pause(None, 0.25)
+    assert watch.pause(job(rank(0), rank(1, "stopped"))) == 2

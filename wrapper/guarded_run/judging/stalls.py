@@ -141,8 +141,10 @@ class StallJudge:
         self._held, self._work = is_held(sample), activity.work
         if is_whole(sample):
             self._alive_at = now
-        interval = self._pacer.interval(now - (self._signs.advanced_at or 0))
+        pause = now - (self._signs.advanced_at or 0)
+        interval = self._pacer.interval(pause)
         if self._work or self._held:
+            interval = self._pacer.interval_while_working(pause)
             self._outlived(self._looked_at, self._signs)
             self._quiet = _Quiet(now)
             self._warned &= {"working"}
@@ -150,7 +152,7 @@ class StallJudge:
             self._assess(now, sample, activity)
             if self._signs.steps_begun or self._signs.alarms:
                 interval = self._pacer.interval(now - self._quiet.since)
-        if not self._looks and self._signs.steps_begun:
+        if not self._looks and self._signs.steps_begun and not self._work:
             interval = SHORTEST_INTERVAL
         self._sample, self._looked_at, self._looks = sample, now, self._looks + 1
         self._next_look = now + interval
