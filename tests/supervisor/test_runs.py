@@ -90,6 +90,12 @@ def test_exit_0_short_of_the_last_step_is_noted(work):
     assert "exited 0 at step 16 of 40" in done.stderr
 
 
+def test_a_failure_that_a_pipe_hides_is_in_the_summary(work):
+    done = work.guard(["sh", "-c", '"$@" | cat', "-", *python("1 / 0")])
+    assert (done.returncode, "guarded-run" in done.stderr.splitlines()[-1]) == (0, False)
+    assert "pipefail" in (work.run_dir / "summary.md").read_text()
+
+
 def test_secrets_are_only_in_the_owners_copies(work):
     work.env["DB_PASSWORD"] = "opensesame"
     code = f"import os, sys; raise ValueError(sys.argv[2], os.environ['DB_PASSWORD'], '{TOKEN}')"

@@ -47,6 +47,12 @@ class Aftermath:
             return Plan("requeue", "by the scheduler")
         if live.job.start_error:
             return Plan("stop", "the command could not be started")
+        last_errors = [alarm for alarm in live.account.signs().alarms if alarm.uncaught or alarm.death]
+        if diagnosis.cause is Cause.NONE and attempt.exit_code == 0 and last_errors:
+            attempt.advice.append(
+                "It exited 0, but no progress followed this error; a pipe without `set -o pipefail` "
+                f"hides a failure: {last_errors[0].text}"
+            )
         has_failed = diagnosis.cause not in (Cause.NONE, Cause.CANCELLED)
         if has_failed and (run.relauncher.newest_checkpoint() or 0) > attempt.started_at:
             attempt.checkpointed = True
