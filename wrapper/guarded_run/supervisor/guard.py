@@ -22,6 +22,7 @@ from guarded_run.supervisor.run import Run
 
 _KILLED = 137
 _NOTIFICATIONS = 10.0
+_REQUEUES_TERM = 60.0
 
 
 class Supervisor:
@@ -166,6 +167,9 @@ class Supervisor:
                 return
             if not done.cancelled:
                 self._record("requeued", done.exit_code)
+                # Were the guard to exit first, the script's next lines would run as if training were over.
+                with anyio.move_on_after(_REQUEUES_TERM if done.term_follows else 0):
+                    await run.interruptions.must_stop.wait()
                 return
         attempt.action, attempt.reason = "stop", "it was cancelled"
         self._record("cancelled", self._signalled_code())
