@@ -4,7 +4,6 @@ import os
 import re
 import shutil
 import threading
-import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -28,7 +27,6 @@ from guarded_run.schedulers.slurm_resources import Memory, excludable, more_memo
 
 _NO_LIMIT = 365 * 86400  # Slurm's end time for a job without a limit
 _LOOK_EVERY = 120.0
-_TERM_ARRIVES_WITHIN = 1.0
 # After these the job is better off on any nodes than stopped.
 _ANY_NODES_WILL_DO = (Cause.WALLTIME, Cause.PREEMPTED, Cause.NODE_FAILURE, Cause.HOST_OOM)
 
@@ -40,7 +38,6 @@ class Slurm(Scheduler):
         self._environ = environ
         self._job = OwnJob(environ)
         self._look_every: float | None = None
-        self._requeued_at: float | None = None
         self._may_come_back = False
         self._was_cancelled = False
         self._ended_for_good = False
@@ -92,10 +89,6 @@ class Slurm(Scheduler):
         if self._was_cancelled:
             self._job.uphold_cancel()
         if self._may_come_back:
-            self._save_logs(run_dir)
-        if self._requeued_at is not None:
-            # Else the job script would go on to its next line, as if the training were over.
-            time.sleep(max(0, self._requeued_at + _TERM_ARRIVES_WITHIN - time.monotonic()))
             self._save_logs(run_dir)
 
     def allocation(self) -> Allocation:
@@ -190,7 +183,6 @@ class Slurm(Scheduler):
                 raise SchedulerError("Slurm did not requeue the job")
             self._may_come_back, self._was_cancelled = False, True
             return Requeued(exit_code=143, cancelled=True)
-        self._requeued_at = time.monotonic()
         try:
             if fields:
                 scontrol(self._environ, "update", f"JobId={self._job.target}", *fields)
