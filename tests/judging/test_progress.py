@@ -42,6 +42,21 @@ def counted(template, values=(10, 20, 30)):
         ("N/469 [====>.........] - ETA: 3s - loss: 2.5\b\b\b\b", 469, False),
         ("N/469 ━━━━━━━━━━━━ 3s 8ms/step - accuracy: 0.9 - loss: 2.5", 469, False),
         ("Epoch N/50, Loss: 2.5", 50, False),
+        ("[2025-01-02 10:00:00] (step=00000N) Train Loss: 2.5, Train Steps/Sec: 1.1", None, True),
+        ("N 2.5000", None, False),
+        ("N tensor(1.7, grad_fn=<MseLossBackward0>)", None, False),
+        ("i=N loss=2.5", None, False),
+        ("[1,    N] loss: 2.5", None, False),
+        ("After N training steps, loss is low", None, False),
+        ("Batch N/40", 40, False),
+        ("[GPU0] Epoch N | Batchsize: 32 | Steps: 64", None, False),
+        ("env_steps=N return=1.5", None, True),
+        ("d: -3.75;gen: 1.25:  25%|██▌   | N/40 [00:01<00:03, 9.1it/s]", 40, False),
+        ("cur_epoch: 1 step N loss 2.5", None, False),
+        ("[E1] step N loss 2.5", None, False),
+        ("[1/10] step N/40 loss 2.5", 40, False),
+        ("Round 2 step N loss 2.5", None, False),
+        ("第1轮 step N loss 2.5", None, False),
     ],
 )
 def test_a_training_counter_is_read(template, total, is_global):
@@ -101,6 +116,9 @@ def test_a_chore_is_no_training(template):
         "warmup_steps = N",
         "Total optimization steps = N",
         "    FOCAL_LOSS_ALPHA: 0.N",
+        "17000000N 0.125",
+        "reward: 1.0",
+        "    return 0.N",
     ],
 )
 def test_other_numbers_are_no_progress(template):
@@ -118,6 +136,28 @@ def test_hung_ranks_that_repeat_their_steps_make_no_progress():
 def test_a_loss_that_changes_is_progress_without_a_step():
     account = counted("tokens seen 5k, loss 2.N")
     assert (account.signs().steps_begun, account.progress.step, account.progress.loss) == (True, None, 2.3)
+
+
+def test_a_reward_that_changes_is_progress_but_no_loss():
+    account = counted("frames seen 5k, mean reward 2.N")
+    assert (account.signs().steps_begun, account.progress.loss) == (True, None)
+
+
+@pytest.mark.parametrize(
+    ("line", "is_global"),
+    [
+        ("Epoch 1 done", False),
+        ("Saved checkpoint_epoch_1.pt", False),
+        ("Start of epoch 2", False),
+        ("steps_per_epoch: 9, num_epochs=3", True),
+    ],
+)
+def test_a_step_may_start_over_once_an_epoch_is_mentioned(line, is_global):
+    assert read(f"{steps(1, 9)}{line}\n").progress.is_global == is_global
+
+
+def test_a_global_counter_at_its_total_is_a_sign_of_the_end():
+    assert (read(steps(98, 99)).signs().finished, read(steps(99, 100)).signs().finished) == (False, True)
 
 
 def test_a_resumed_trainer_starts_where_its_bar_jumps_to():

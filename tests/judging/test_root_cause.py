@@ -22,6 +22,8 @@ VICTIM = traceback(PEER_CLOSED, "[rank0]: ")
 BUG = traceback("ValueError: boom", "[rank1]: ")
 CHAIN = "\nDuring handling of the above exception, another exception occurred:\n\n"
 TASK_FAILED = "srun: error: n2: task 1: Exited with exit code 1\n"
+HYDRA = "Error executing job with overrides: []\n"
+RAY_TASK = "ray.exceptions.RayTaskError(KeyError): \x1b[36mray::main_task()\x1b[39m (pid=7, ip=10.0.0.2)"
 KILL = Verdict(state="deadlocked", action="kill", reason="all ranks wait")
 
 
@@ -66,6 +68,17 @@ KILL = Verdict(state="deadlocked", action="kill", reason="all ranks wait")
         ),
         ("Training complete\n" + VICTIM + "terminate called without an active exception\n", "none", None),
         ("Training complete\n" + traceback("ImportError: no onnx"), "environment", None),
+        ("Training complete\n" + HYDRA + traceback("KeyError: 1", caught=True), "user-error", None),
+        (
+            traceback(RAY_TASK) + '  File "/work/a.py", line 2, in fit\n    f()\nKeyError\n',
+            "user-error",
+            None,
+        ),
+        (bar(3, 9, "Steps: ") + "Killed\n", "host-oom", None),
+        (traceback("KeyError: 1", caught=True, inner='"util.py", line 3, in _run_finalizers'), "none", None),
+        ("[skip] cannot load a.ckpt: CUDA error: invalid device ordinal\n", "none", None),
+        (traceback("RuntimeError: CUDA error: invalid device ordinal, not retrying"), "gpu-mapping", None),
+        ("a.py:9: UserWarning: CUDA initialization: Found no NVIDIA driver on your system\n", "none", None),
     ],
 )
 def test_the_cause_and_not_its_consequences(text, cause, rank):
@@ -213,3 +226,24 @@ def test_sruns_own_exit_code_hides_no_error():
 def test_a_lost_guard_is_a_lost_node(before):
     found = read(before + "guarded-run: the guard on n3 is lost\n").diagnose(exit_code=1)
     assert (found.cause, found.host) == ("node-failure", "n3")
+
+
+def test_an_outlived_error_may_quote_other_data_the_next_time():
+    first, second = (
+        traceback(f"ValueError: no answer was found in the reply: {x}", caught=True) for x in "ab"
+    )
+    assert read(first + steps(1, 2) + second).diagnose().cause == "none"
+
+
+def test_a_tailed_files_backlog_does_not_outlive_an_error_but_later_steps_do():
+    account = Account(Rulebook.load())
+    account.feed("err", traceback("ValueError: boom").encode(), 1.0)
+    account.feed("file", steps(1, 40).encode(), 9.0)
+    assert (account.signs().alarms[0].uncaught, account.diagnose(exit_code=1).cause) == (True, "user-error")
+    account.feed("file", steps(41, 41).encode(), 11.5)
+    assert account.signs().alarms == ()
+
+
+def test_the_warning_of_every_first_barrier_is_no_hang():
+    warning = "[rank1]:[W1031 ProcessGroupNCCL.cpp:1] using GPU 1 to perform barrier as devices are unknown\n"
+    assert read(warning).diagnose().cause == "none"

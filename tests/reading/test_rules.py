@@ -9,6 +9,8 @@ from tests.made_logs import OOM, read, steps, traceback
 
 MESSAGES = {
     "gpu-oom": [
+        "RuntimeError: CUDA driver error: out of memory",
+        "RuntimeError: NVML_SUCCESS == r INTERNAL ASSERT FAILED at CUDACachingAllocator.cpp:830",
         OOM,
         "torch.OutOfMemoryError: HIP out of memory. Tried to allocate 20.00 MiB",
         "RuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
@@ -43,13 +45,20 @@ MESSAGES = {
         "NVRM: Xid (PCI:0000:3b:00): 79, pid=1, GPU has fallen off the bus.",
         "HW Exception by GPU node-2 (Agent handle: 0x1) reason :GPU Hang",
     ],
-    "gpu-mapping": ["RuntimeError: HIP error: invalid device ordinal", "AssertionError: Invalid device id"],
+    "gpu-mapping": [
+        "ValueError: Total available GPUs 4 is less than total desired GPUs 8",
+        "RuntimeError: HIP error: invalid device ordinal",
+        "AssertionError: Invalid device id",
+    ],
     "cuda-error": [
         "RuntimeError: CUDA error: an illegal memory access was encountered",
         "Memory access fault by GPU node-4 (Agent handle: 0x5) on address 0x7. Reason: Unknown.",
         "RuntimeError: cuDNN error: CUDNN_STATUS_EXECUTION_FAILED",
     ],
     "environment": [
+        "XlaRuntimeError: UNIMPLEMENTED: Capture is not implemented for CUDA below version 12.3",
+        "RuntimeError: DeepSpeed is not installed",
+        "job.sh: line 9: /env/bin/python: No such file or directory",
         "ModuleNotFoundError: No module named 'flash_attn'",
         "RuntimeError: CUDA error: no kernel image is available for execution on the device",
         "python: error while loading shared libraries: libmpi.so.40: cannot open shared object file",
@@ -62,6 +71,7 @@ MESSAGES = {
         "RuntimeError: CUDA error: peer access is not supported between these two devices",
     ],
     "rendezvous": [
+        "ConnectionError: Failed to connect to Ray cluster at n1:6379",
         "torch.distributed.DistStoreError: Timed out after 901 seconds waiting for clients. 1/2 joined.",
         "torch.distributed.elastic.rendezvous.api.RendezvousTimeoutError",
         "XlaRuntimeError: DEADLINE_EXCEEDED: Barrier timed out. Barrier_id: PjRT_Client_Connect",
@@ -72,18 +82,22 @@ MESSAGES = {
     ],
     "port-in-use": ["DistNetworkError: The server socket has failed to listen. name: EADDRINUSE"],
     "remote-service": [
+        "OSError: Consistency check failed: file should be of size 9 but has size 1",
         "huggingface_hub.errors.HfHubHTTPError: 429 Client Error: Too Many Requests for url: https://h.test",
         "botocore.exceptions.EndpointConnectionError: Could not connect to the endpoint URL",
     ],
     "checkpoint-corrupt": [
+        "SafetensorError: Error while deserializing: incomplete metadata",
         "RuntimeError: PytorchStreamReader failed reading zip archive: failed finding central directory",
         "SafetensorError: Error while deserializing header: MetadataIncompleteBuffer",
     ],
     "numerics": [
+        "Batch 3: Invalid loss, terminating training",
         "Exception: Current loss scale already at minimum - cannot decrease scale anymore.",
         "Loss is nan, stopping training",
     ],
     "native-crash": [
+        "ERROR: Unexpected segmentation fault encountered in worker.",
         "Fatal Python error: Segmentation fault",
         "[n1:00042] Signal: Bus error (7)",
         "free(): invalid pointer",
@@ -104,7 +118,11 @@ MESSAGES = {
     "stall": [
         "One or more tensors were submitted ... waiting for remainder of ranks for more than 60 seconds"
     ],
-    "user-error": ["train.py: error: unrecognized arguments: --lr", "KeyError: 'input_ids'"],
+    "user-error": [
+        "Error in call to target 'models.Net':",
+        "train.py: error: unrecognized arguments: --lr",
+        "KeyError: 'input_ids'",
+    ],
     "none": [
         "n1:7:9 [0] NCCL INFO dlerror: libnccl-net.so: cannot open shared object file\nstep 4/100",
         "n1:7:9 [0] ras/client_support.cc:1 NCCL WARN Call to bind failed: Address already in use",

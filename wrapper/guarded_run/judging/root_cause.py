@@ -39,6 +39,8 @@ def is_teardown_noise(incident: Incident) -> bool:
 
 def shows_failure(incident: Incident, lines_after: int) -> bool:
     """For a log whose exit code is not known."""
+    if incident.strength is Strength.PRINTED and "Warning: " in incident.message:
+        return False  # it may explain a later error, or the job went on without a GPU
     if incident.strength is Strength.PRINTED:
         return lines_after <= (5 * _NEARBY if incident.frames else _NEARBY)
     return incident.strength > Strength.PRINTED

@@ -125,7 +125,7 @@ def _bar_kind(label: bytes, has_loss: bool) -> Kind:
         return Kind.STEP_WITH_LOSS
     if W.waiting.search(label) or (W.chore.search(label) and not re.search(rb"fine.?tun|epoch", label)):
         return Kind.CHORE
-    if W.training.search(label):
+    if W.training.search(label) or W.measure.search(label):
         return Kind.STEP
     return Kind.CHORE if W.word.search(label) else Kind.PLAIN
 

@@ -15,6 +15,8 @@ _ENDINGS = rb"(?:Error|Exception|Interrupt|Exit|Failure|Expired|Timeout|Quit|\.e
 _EXCEPTION = rb"(?:[a-zA-Z_][\w.<>]{0,200})?" + _ENDINGS + rb"(?: ?\([\w ]{1,60}\))?(?::|\s*$)"
 _ANY_CLASS = rb"(?:\w{1,60}\.){0,10}_?[A-Z][a-z]\w{0,80}(?:: |:?\s*$)"
 _OUTERMOST = (b", in <module>", b"_run_module_as_main", b", in spawn_main")
+# Housekeeping that fails in healthy jobs: multiprocessing's clean-up, and W&B's status threads.
+_HOUSEKEEPING = rb"in _run_finalizers|/resource_tracker\.py.*in main|wandb_run\.py.*in check_\w+"
 
 
 class Traceback(Struct, gc=False):
@@ -50,7 +52,7 @@ class Tracebacks:
         self._lines_left = 0
 
     def announce(self, who: Hashable, how: str) -> None:
-        """The speaker's next traceback is "ignored" or "chained"."""
+        """The speaker's next traceback is "ignored", "chained" or "uncaught"."""
         if len(self._announced) >= _MOST_OPEN:
             self._announced.clear()
         self._announced[who] = how
@@ -63,6 +65,7 @@ class Tracebacks:
                 who, Traceback(ignored=how == "ignored", chained=how == "chained")
             )
             traceback.ignored &= how == "ignored"
+            traceback.from_top |= how == "uncaught"
             traceback.waiting += 1
             traceback.lead = shape_of(lead)
             self._lines_left = _PATIENCE * len(self.open)
@@ -100,6 +103,8 @@ def _add_frame(traceback: Traceback, frame: bytes) -> None:
     traceback.indented = True
     if not traceback.frames or traceback.waiting > 1:
         traceback.from_top |= any(sign in frame for sign in _OUTERMOST) or frame.endswith(b", in")
+    if len(traceback.frames) < 3 and not traceback.from_top and traceback.waiting == 1:
+        traceback.ignored |= re.search(_HOUSEKEEPING, frame) is not None
     if _is_own(frame):
         traceback.own_frame = frame
     traceback.frames.append(frame)

@@ -69,6 +69,7 @@ _PATTERNS = {
     "word": rb"[a-z]{2,}",
     "file_name": rb"\S*(?:\.py|/\S*/)\S*",
     "metric": rb"loss|(?<![a-z])(?:lr|acc|ppl|reward|grad|nll|mse|bpb|mfu|learning.rate)|accuracy",
+    "measure": rb"[a-z][:=] ?-?0{1,9}\.00",
     "training": rb"(?<![a-z])(?:train|epoch|steps?\b|iter|fine.?tun|optimi[sz])",
     "evaluation": rb"(?<![a-z])(?:"
     + _any(rb"eval|val(?![a-z])|valid|test(?!s)|predict|infer|sanity|generat(?!or)|sampling|rollout|scoring")
