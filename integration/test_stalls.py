@@ -211,6 +211,28 @@ def test_a_suspended_job_is_not_stalled(work, with_guard):
     assert (guard.returncode, work.causes) == (0, ["none"])
 
 
+@pytest.mark.parametrize(
+    "upload",
+    [
+        "threading.Thread(target=time.sleep, args=(6,)).start()",
+        "concurrent.futures.ThreadPoolExecutor().submit(time.sleep, 6)",
+        "atexit.register(time.sleep, 6)",
+    ],
+)
+def test_a_slow_exit_after_a_caught_error_is_no_crash(work, upload):
+    code = f"""if True:
+        import atexit, concurrent.futures, threading, time, traceback
+        for step in range(1, 6):
+            print(f"step {{step}}/9 loss 1.0")
+        try:
+            1 / 0
+        except ZeroDivisionError:
+            traceback.print_exc()
+        {upload}
+    """
+    assert_left_alone(work, work.guard(python(code), *IMPATIENT))
+
+
 def test_a_prompt_waits_for_its_user(work):
     code = "for step in range(1, 6):\n print(f'step {step}/5 loss 1.0')\n if step == 3: breakpoint()"
     guard = work.start(python(code), *IMPATIENT, stdin=subprocess.PIPE)

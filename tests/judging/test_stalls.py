@@ -131,6 +131,11 @@ def test_a_message_alone_ends_nothing():
     alarmed = replace(TRAINING, alarms=(ERROR,))
     assert Watch().pause(ASLEEP, 500, alarmed) is None
     assert Watch().pause(None, 3000, alarmed) is None
+    assert Watch().pause(job(rank(0, "sleep"), rank(1, "exiting", ended_cleanly=True)), 3000, alarmed) is None
+    assert (
+        Watch().pause(job(rank(0, "sleep")), 3000, replace(TRAINING, alarms=(replace(ERROR, rank=None),)))
+        is None
+    )
     finishing = job(rank(0, "sleep"), rank(1, "exiting"))
     assert Watch().pause(lambda now: ASLEEP if now < 20 else finishing, 3000, alarmed) is None
 

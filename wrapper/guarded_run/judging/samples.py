@@ -65,6 +65,7 @@ class RankSample(Struct, frozen=True, kw_only=True, omit_defaults=True):
     threads_digest: str = ""  # of the other threads'
     loop: LoopKind = None
     failed: bool = False  # it is exiting, with a status other than 0
+    ended_cleanly: bool = False  # it is exiting, and no exception ended its program
     in_startup: bool = False
     uses_gpu: bool = False
     uses_nccl: bool = False

@@ -5,12 +5,13 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from guarded_run.causes import Cause
-from guarded_run.judging.findings import Alarm, Signs
+from guarded_run.judging.findings import Signs
 from guarded_run.judging.samples import RankSample, Sample
 from guarded_run.judging.stacks import describe, equal_stacks
 from guarded_run.judging.work import GPU_MEMORY_PERCENT, Key, name_of
 
 _SPINNING_PERCENT = 90
+_START_UP = 600.0
 _WAITS_INSIDE_THE_JOB = ("lock", "native-lock", "pipe")
 _MEETING_PLACES = ("barrier", "all_reduce", "allreduce", "rendezvous", "sync")
 
@@ -72,7 +73,7 @@ def assess(
     out_of_reach, gone = _absent(sample, world_size or signs.world_size, remote)
     hidden = [rank for rank in ranks if rank.unseen]
     partly_unseen = bool(out_of_reach or hidden)
-    if broken := _broken(ranks, gone, signs.alarms):
+    if broken := _broken(ranks, gone, signs):
         return broken._replace(partly_unseen=partly_unseen)
     if partly_unseen or not ranks:
         if out_of_reach or not ranks:
@@ -155,19 +156,22 @@ def _blame(kind: Kind, reason: str, culprit: _Rank | None, cause: Cause = Cause.
     return Situation(kind, reason, culprit.sample.rank, culprit.host, cause)
 
 
-def _broken(ranks: Sequence[_Rank], gone: Sequence[int], alarms: Sequence[Alarm]) -> Situation | None:
+def _broken(ranks: Sequence[_Rank], gone: Sequence[int], signs: Signs) -> Situation | None:
     if stopped := [rank for rank in ranks if rank.sample.wait == "stopped"]:
         more = f", as are {len(stopped) - 1} more" if stopped[1:] else ""
         return _blame(Kind.BROKEN, f"{stopped[0]} is stopped{more}", None if more else stopped[0])
     leaving = [rank for rank in ranks if rank.sample.wait == "exiting"]
     awaited = any(rank.in_collective for rank in ranks)
-    for alarm in alarms:
+    for alarm in signs.alarms:
         erred = [rank for rank in leaving if alarm.rank in (None, rank.sample.rank)]
-        if erred and (alarm.uncaught or awaited):
+        raised = [rank for rank in erred if alarm.uncaught and not rank.sample.ended_cleanly]
+        if erred := raised or (erred if awaited else []):
             who = str(erred[0]) if len(erred) == 1 else f"each of {len(erred)} ranks"
             reason = f"{who} hangs while exiting after an error"
             return _blame(Kind.BROKEN, reason, erred[0] if len(erred) == 1 else None, alarm.cause)
-        if alarm.uncaught and (crashed := [number for number in gone if alarm.rank in (None, number)]):
+        # After training, an error without a rank may be one that the last rank has caught.
+        early = alarm.rank is None and not signs.steps_begun and alarm.at < _START_UP
+        if alarm.uncaught and (crashed := [number for number in gone if early or number == alarm.rank]):
             reason = f"{_those(crashed)} exited after an error, and the launcher lets the others wait"
             return Situation(Kind.BROKEN, reason, None if crashed[1:] else crashed[0], cause=alarm.cause)
     if failed := [rank for rank in leaving if rank.sample.failed]:

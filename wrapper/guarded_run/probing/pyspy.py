@@ -9,7 +9,7 @@ import sysconfig
 import msgspec
 from msgspec import Struct
 
-_LIBRARY = re.compile(r"/(site|dist)-packages/|/lib(64)?/(python|pypy)\d[^/]*/|^<frozen ")
+_LIBRARY = re.compile(r"/(site|dist)-packages/|/lib(64)?/(python|pypy)\d[^/]*/|^<frozen |/sitecustomize\.py$")
 _REFUSED = (b"Permission Denied", b"Permission denied", b"Operation not permitted", b"elevated permissions")
 
 NO_ACCESS = "no permission to read its stack"

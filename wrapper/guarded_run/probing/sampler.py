@@ -113,6 +113,7 @@ class Sampler:
             threads_digest=threads.digest(process, [each.frames for each in found[1:]]) if found[1:] else "",
             loop=doing.loop,
             failed=doing.wait == "exiting" and threads.has_failed(main),
+            ended_cleanly=_has_open([process], "/memfd:guarded-run-clean-end"),
             in_startup=waits.is_meeting(main),
             uses_gpu=uses_gpu,
             uses_nccl=uses_gpu and process.uses_nccl,

@@ -1,7 +1,7 @@
 """Runs at the start of each Python process of a guarded job, in the job's own interpreter.
 
-It lets the guard read stacks where Yama forbids that, notes Lightning's steps, and hands over to the
-`sitecustomize` that it stands in front of. Python 2 must be able to run it too, so it has no annotations.
+It lets the guard read stacks where Yama forbids that, notes Lightning's steps and a clean end, and hands
+over to the `sitecustomize` that it stands in front of. Python 2 must be able to run it: no annotations.
 """
 # mypy: ignore-errors
 # ruff: noqa: UP031
@@ -36,6 +36,23 @@ def _allow_stack_reads():
     allow()
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=allow)
+
+
+def _mark_a_clean_end():
+    """A traceback that was caught and printed looks just like a fatal one. Only the interpreter knows."""
+    import threading
+
+    join_threads, create = threading._shutdown, os.memfd_create
+
+    def _shutdown():
+        if not hasattr(sys, "last_value"):
+            try:  # noqa: SIM105  contextlib would slow every start
+                create("guarded-run-clean-end")  # the guard sees it among the open files
+            except OSError:
+                pass
+        join_threads()
+
+    threading._shutdown = _shutdown
 
 
 class _Notes:
@@ -115,4 +132,6 @@ if __name__ == "sitecustomize":
     _allow_stack_reads()
     if sys.version_info >= (3, 6):  # noqa: UP036
         sys.meta_path.insert(0, _LightningFinder())
+    if hasattr(os, "memfd_create"):
+        _mark_a_clean_end()
     _hand_over()
