@@ -7,6 +7,7 @@ from guarded_run.commands.command import Files, read_command
 from guarded_run.commands.layout import Ranks, job_ranks
 from guarded_run.commands.outputs import describe
 from guarded_run.commands.words import UNKNOWN
+from tests.support import TRAIN
 
 SLURM = {"SLURM_JOB_ID": "7", "SLURM_JOB_NUM_NODES": "2", "SLURM_NTASKS": "8"}
 
@@ -157,3 +158,28 @@ def test_asks_for_a_log_folder_only_when_output_would_be_hidden():
 )
 def test_knows_which_launchers_end_with_a_rank(command, ends):
     assert describe(shlex.split(command), {}).ends_with_a_rank is ends
+
+
+@pytest.mark.parametrize(
+    ("script", "logs"),
+    [
+        ("python t.py > train.log 2>&1", ["train.log"]),
+        ("d=out; cd work; torchrun t.py >$d/o 2> '/e[1]'", ["work/out/o", "/e[[]1]"]),
+        ("exec &> all.log; cd work; python t.py", ["all.log"]),
+        ("python prepare.py > data.txt; torchrun t.py", []),
+        ("python t.py --fold 1 > a; python t.py --fold 2 > b", ["a", "b"]),
+        ("nvidia-smi > gpus.txt; python t.py < in.txt", []),
+        ("python t.py >> shared.log", []),
+        ("python t.py > $(date +%s).log", []),
+        ("python t.py > /dev/stderr", []),
+        ("python t.py > >(tee log)", []),
+    ],
+)
+def test_finds_the_file_that_a_script_sends_the_output_to(script, logs):
+    assert [files.glob for files in describe(["bash", "-c", script], {}).rank_files] == logs
+
+
+def test_a_job_whose_script_redirects_its_output_is_diagnosed_and_restarted(work):
+    job = f"python {TRAIN} --no-torch --out out --steps 9 --fault exception@8 > train.log 2>&1"
+    assert (work.guard(["bash", "-c", job]).returncode, work.causes) == (0, ["user-error", "none"])
+    assert "injected failure" in (work.run_dir / "attempt-1/output.log").read_text()

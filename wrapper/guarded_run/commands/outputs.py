@@ -1,6 +1,7 @@
 """What the supervisor needs to know of a command: its layout, and where its ranks' output goes."""
 
 import glob
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -12,9 +13,11 @@ from guarded_run.commands.options import Call
 from guarded_run.commands.words import UNKNOWN, number
 from guarded_run.reading.origins import Layout
 
+_NO_RANK = r"(?!)()"
+
 
 class RankFiles(Struct, frozen=True):
-    """Per-rank files that the launcher writes."""
+    """Files that hold the ranks' output, mostly one for each."""
 
     glob: str
     rank_pattern: str  # group 1 is the rank in a path
@@ -28,15 +31,18 @@ class Described(Struct, frozen=True):
     rank_files: tuple[RankFiles, ...] = ()
     needs_log_dir: bool = False  # torchrun would hide output in a temporary folder; set PET_LOG_DIR
     ends_with_a_rank: bool = False  # the command is a launcher that gives up when one rank dies
+    through_shell: bool = False  # so the exit code may be that of a pipe's end, or of a later line
 
 
 def describe(argv: Sequence[str], environ: Mapping[str, str], files: Files = NO_FILES) -> Described:
     """With `files`, it also sees into the shell scripts that the command names."""
     reading = read_command(argv, environ, files)
     job = reading.main
+    logs = tuple(_shell_logs(reading.jobs))
+    through_shell = any(each.wrapper("shell") for each in reading.jobs)
     if job is None:
         seen = (call.name for job in reading.jobs for call in job.launchers)
-        return Described(Layout(), tuple(dict.fromkeys(seen)))
+        return Described(Layout(), tuple(dict.fromkeys(seen)), logs, through_shell=through_shell)
     ranks, own, launcher = job_ranks(job, files), declared(job), job.launcher
     variables = job.context.variables
     gpus = visible_gpus(variables) or number(variables.get("SLURM_GPUS_ON_NODE"))
@@ -53,7 +59,22 @@ def describe(argv: Sequence[str], environ: Mapping[str, str], files: Files = NO_
     names = tuple(call.name for call in job.launchers)
     is_bare = bool(names) and len(reading.jobs) == 1 and job.wrapper("shell") is None
     gives_up = is_bare and all(_gives_up(job, call) for call in job.launchers)
-    return Described(layout, names, rank_files, bool(hidden), gives_up)
+    return Described(layout, names, rank_files + logs, bool(hidden), gives_up, through_shell)
+
+
+def _shell_logs(jobs: Sequence[Job]) -> Iterator[RankFiles]:
+    """A wrapper script often sends the training's output to a file."""
+    heaviest = max([1, *(job.weight for job in jobs)])
+    paths = (
+        os.path.normpath(path)
+        for job in jobs
+        if job.weight == heaviest
+        for path in job.context.logs
+        if UNKNOWN not in path
+    )
+    for path in dict.fromkeys(paths):
+        if "\0" not in path and not path.startswith(("/dev/", "/proc/")):
+            yield RankFiles(glob.escape(path), _NO_RANK, local=False, echoed=False)
 
 
 def _gives_up(job: Job, launcher: Call) -> bool:
@@ -130,6 +151,4 @@ def _templated_files(job: Job, template: str, rank_letter: str, launcher: Call) 
         for index, part in enumerate(parts)
     )
     is_rank = bool(ranks) and launcher is job.launcher  # a task that is torchrun holds many ranks
-    yield RankFiles(
-        re.sub(r"%\d*[A-Za-z]", "*", pattern), f"{regex}$" if is_rank else r"(?!)()", False, False
-    )
+    yield RankFiles(re.sub(r"%\d*[A-Za-z]", "*", pattern), f"{regex}$" if is_rank else _NO_RANK, False, False)

@@ -61,6 +61,7 @@ class _Reader:
         self.commands: list[Simple] = []
         self.conditional = context.conditional
         self.piped = context.piped
+        self.logs = context.logs
         self.pipefail = pipefail or "PIPESTATUS" in source.text
         self.exports_all = False
         self.depth = 0
@@ -102,10 +103,21 @@ class _Reader:
         redirects = node.children_by_field_name("redirect")
         late = [word for part in redirects for word in part.children_by_field_name("destination")[1:]]
         if body := node.child_by_field_name("body"):
+            outer = self.logs
+            self.logs += tuple(log for redirect in redirects if (log := self._log(redirect)))
             self.visit(body, late)
+            if self.expander.text(body) != "exec":  # which redirects the rest of the script
+                self.logs = outer
         for redirect in redirects:
             if redirect.type == "heredoc_redirect":
                 self.expander.used.update(re.findall(r"\$\{?(\w+)", self.expander.text(redirect)))
+
+    def _log(self, redirect: Node) -> str | None:
+        """Not a file that is appended to: other jobs may write there too."""
+        if not re.match(r"[12&]?>(?![>&])", self.expander.text(redirect)):
+            return None
+        words = self.expander.words(redirect.children_by_field_name("destination")[:1])
+        return os.path.join("".join(self.values["PWD"]), words[0].text) if len(words) == 1 else None
 
     def _pipeline(self, stages: Sequence[Node], more: Sequence[Node]) -> None:
         outer = self.piped
@@ -218,7 +230,9 @@ class _Reader:
         variables |= {name: word.text[len(name) + 1 :] for name, word in own.items()}
         assigned = {name: word for name, word in self.assigned.items() if name in self.exported} | own
         cwd = "".join(self.values["PWD"])
-        return Context(variables, assigned, "" if cwd == "." else cwd, self.conditional, self.piped)
+        return Context(
+            variables, assigned, "" if cwd == "." else cwd, self.conditional, self.piped, self.logs
+        )
 
     def _call(self, body: Node, arguments: Sequence[str]) -> None:
         if self.depth < _DEEPEST_CALL:

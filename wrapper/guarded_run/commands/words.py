@@ -57,6 +57,7 @@ class Context(Struct, frozen=True):
     cwd: str = ""  # from the guard's own
     conditional: bool = False  # the command may not run at all
     piped: bool = False  # a pipe hides its exit code
+    logs: tuple[str, ...] = ()  # the files that `>` sends its output to
 
 
 class Budget(Struct):
