@@ -138,6 +138,10 @@ def test_a_loss_that_changes_is_progress_without_a_step():
     assert (account.signs().steps_begun, account.progress.step, account.progress.loss) == (True, None, 2.3)
 
 
+def test_a_step_in_thousands():
+    assert counted("step:NK smpl:2M loss:0.02").progress.step == 30_000
+
+
 def test_a_reward_that_changes_is_progress_but_no_loss():
     account = counted("frames seen 5k, mean reward 2.N")
     assert (account.signs().steps_begun, account.progress.loss) == (True, None)

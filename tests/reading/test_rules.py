@@ -133,6 +133,7 @@ MESSAGES = {
         "OVERFLOW! Rank 0 Skipping step. Attempted loss scale: 65536, reducing to 32768",
         "uncorrectable ECC errors: 0",
         "MeanAbsoluteError: 0.25",
+        "[n1:7:0] UCX  ERROR ibv_exp_query_device(mlx5_0) returned 38: No space left on device",
         "[W socket.cpp:1] [c10d] The client socket has failed to connect to [n1]:29500 (errno: 97).",
     ],
 }

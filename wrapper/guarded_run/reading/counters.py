@@ -21,7 +21,7 @@ SIGNS_OF_A_COUNTER = (
 )
 _LONGEST = 1500
 _FIRST_WINDOW, _LARGEST_WINDOW = 512, 32 << 10
-_MULTIPLES = {b"k": 1e3, b"M": 1e6, b"G": 1e9, b"T": 1e12}
+_MULTIPLES = {b"k": 1e3, b"K": 1e3, b"M": 1e6, b"G": 1e9, b"T": 1e12}
 
 
 class Reading(Struct, kw_only=True, gc=False):

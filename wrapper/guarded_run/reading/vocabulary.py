@@ -31,7 +31,7 @@ _PATTERNS = {
     + _JOIN
     + rb"(?P<value>"
     + _INTEGER
-    + rb")(?![0%]|\.0|e[-+]0|ms|s0)"
+    + rb"k?)(?![0%]|\.0|e[-+]0|ms|s0)"
     + _TOTAL,
     "epoch": rb"(?<![a-z_-])(?:epoch|ep(?!=))(?:_num|\((?:train|val|test)\))?"
     + _JOIN
