@@ -32,13 +32,14 @@ print(statistics.mean(times), file=open("step-time", "w"))
 """
 MONTH = """
 import os, time
-for step in range(1, 30 * 86400 + 1):
+for step in range(1, 30 * 8640 + 1):
     print(f"iteration {step} | lm loss {9 / step**0.1:.4f}")
-    if step % 600 == 0:
+    if step % 60 == 0:
         print(f"Saved checkpoint to /ckpt/iter_{step}")
         print(f"[rank{step % 4099}]: OSError: shard {step:x} timed out")
-    if step in (3 * 86400, 30 * 86400):
-        open(f"day-{step // 86400}", "w")
+        time.sleep(0.003)
+    if step in (3 * 8640, 30 * 8640):
+        open(f"day-{step // 8640}", "w")
         time.sleep(3)
 """
 WRITERS = """
@@ -82,16 +83,19 @@ def startup(work, repeats):
 
 def relay(work, repeats):
     def rate(wrapper, size, share):
-        """Less its start-up, and `cat`."""
-        size = write_log(work.path / "log", size, share)
-        loaded, empty = (cost(work, [*wrapper, name], repeats).cpu for name in ("log", "/dev/null"))
-        return size / (loaded - empty - cost(work, ["cat", "log"]).cpu)
+        """From the difference between two sizes, so that start-up drops out, and less `cat`."""
+        points = []
+        for part in (0.1, 1):
+            written = write_log(work.path / "log", size * part, share)
+            spent = cost(work, [*wrapper, "log"], repeats).cpu - cost(work, ["cat", "log"]).cpu
+            points.append((spent, written))
+        return statistics.linear_regression(*zip(*points, strict=True)).slope
 
     grep = "cat $0 | tee copy | grep -cE 'Traceback|out of memory|NCCL WARN|Error|timed out' || true"
     for mix, share in MIXES.items():
-        ours = rate([GUARD, "--", "cat"], 400, share)
+        ours = rate([GUARD, "--", "cat"], 800, share)
         tee, pipe = (
-            rate([*TORCHRUN, "--tee=3", "--log-dir=tee", "cat"], 100, share),
+            rate([*TORCHRUN, "--tee=3", "--log-dir=tee", "cat"], 200, share),
             rate(["sh", "-c", grep], 400, share),
         )
         peers = f"`torchrun --tee` {tee:.0f}; `tee` into `grep` {pipe:.0f}"
