@@ -331,3 +331,9 @@ def test_rare_evaluations_do_not_delay_the_look_at_a_later_hang():
         for _ in range(200):
             watch.pause(None, 0.25)
     assert watch.pause(job(rank(0), rank(1, "stopped"))) == 2
+
+
+def test_a_short_idle_limit_shortens_a_deadlock_but_not_on_gpus():
+    assert Watch(idle_limit=2).pause(MISMATCHED) == pytest.approx(2, abs=0.5)
+    assert Watch(idle_limit=300).pause(MISMATCHED) == pytest.approx(15, abs=0.5)
+    assert Watch(idle_limit=2).pause(job(rank(0, **ON_GPU), rank(1, **ON_GPU), gpus=gpus())) >= 90

@@ -27,7 +27,10 @@ class _Version(argparse.Action):
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "guarded-run [OPTIONS] -- COMMAND...\n       guarded-run SUBCOMMAND ..."
     listing = "\n".join(f"  {name:<12}{purpose}" for name, purpose in SUBCOMMANDS.items())
-    parser.description = f"Supervises a training job: ends it when it is dead, names the cause, runs it again.\n\nsubcommands:\n{listing}"
+    parser.description = (
+        "Supervises a training job: ends it when it is dead, names the cause, runs it again.\n\n"
+        f"subcommands:\n{listing}"
+    )
     parser.add_argument("--version", action=_Version, nargs=0, help="print the version")
     add_every_setting(parser)
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)

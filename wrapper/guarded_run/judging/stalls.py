@@ -96,6 +96,11 @@ class StallJudge:
             return False
         return self._quiet.since <= _EARLY or any(rank.in_startup for _, rank in self._sample.ranks())
 
+    @property
+    def next_look(self) -> float:
+        """Unless progress or an error comes first."""
+        return self._next_look
+
     def wants_sample(self, now: float, signs: Signs) -> bool:
         self._read(now, signs)
         last_chance = self._paused_at + (self.limits.stall_timeout or NEVER) - _TIME_TO_LOOK
@@ -211,6 +216,9 @@ class StallJudge:
             return self._unseen_limit()
         if kind is Kind.DEADLOCKED:
             base = _DEADLOCKED if signs.steps_begun and not situation.on_gpus else _DEADLOCKED_UNSURE
+            # A deadlock is the stronger evidence, so it is given no longer than an idle wait.
+            if chosen is not None and signs.several_steps and not (situation.on_gpus or signs.finished):
+                base = min(base, chosen)
         elif chosen is not None and signs.steps_begun and not signs.finished:
             base = chosen
             if not signs.several_steps:  # how long a step takes is not known yet

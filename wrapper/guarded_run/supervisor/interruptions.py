@@ -17,7 +17,7 @@ _OUTLIVED = 30.0  # progress this long after Ctrl-C shows that the job has shrug
 
 
 class Interruptions:
-    """Ctrl-C reaches the job by itself, which may survive it, as a debugger does. Any other signal ends it."""
+    """Ctrl-C reaches the job by itself, and a debugger survives it. Any other signal ends the job."""
 
     def __init__(self, signals: Signals, scheduler: Scheduler) -> None:
         self._signals = signals
