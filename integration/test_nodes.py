@@ -31,7 +31,8 @@ exit ${{PIPESTATUS[0]}}
 
 # A rank that needs no torch. Rank 0 counts steps; `on_step` is more code for each of them.
 RANK = """
-import os, pathlib, signal, subprocess, sys, time
+import atexit, os, pathlib, signal, subprocess, sys, time
+atexit.register(time.sleep, 0.5)  # srun -K can drop the last lines of a task that exits at once
 rank = int(os.environ.get("OMPI_COMM_WORLD_RANK") or os.environ["SLURM_PROCID"])
 attempt = int(os.environ["GUARDED_RUN_ATTEMPT"])
 def mark(name, text=""):
