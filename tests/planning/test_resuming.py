@@ -26,6 +26,8 @@ def begins(step, **fields):
         (earlier(), begins(1, total=500), False, False),  # a bar over the remaining steps
         (earlier(), begins(1, is_global=False), False, False),
         (earlier(), begins(1, resumed_from=500), False, True),
+        (earlier(), begins(1, says_resumed=True), False, False),
+        (earlier(said_resumed=True), begins(1, says_resumed=True), True, False),  # a base model, both times
         (earlier(checkpointed=False, checkpoint_step=None), begins(10), False, False),
         (
             earlier(checkpoint_step=5, last_step=10),

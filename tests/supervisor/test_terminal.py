@@ -18,7 +18,8 @@ class Terminal:
         self._fd, theirs = pty.openpty()
         self._unread = ""
         env = work.env | {"PS1": "ready> ", "TERM": "dumb"}
-        shell = ["setsid", "--ctty", "bash", "--norc", "-i"]
+        # A suite that runs in the background inherits an ignored Ctrl-C.
+        shell = ["env", "--default-signal", "setsid", "--ctty", "bash", "--norc", "-i"]
         subprocess.Popen(shell, stdin=theirs, stdout=theirs, stderr=theirs, cwd=work.path, env=env)
         os.close(theirs)
         self.expect("ready> ")

@@ -50,6 +50,7 @@ class Attempt(Struct, kw_only=True):
     checkpointed: bool = False  # a checkpoint was saved during this attempt
     checkpoint_step: int | None = None
     resumed: bool = False  # seen to continue from a checkpoint
+    said_resumed: bool = False  # its output claims so, without naming a step
     in_startup: bool = False  # the ranks were seen never to have got past start-up
 
 

@@ -53,6 +53,11 @@ class ThisNode:
         tree.send(ranks, number)
         return bool(ranks)
 
+    def kill_now(self) -> None:
+        """For a job that is about to do harm. A sweep must follow."""
+        if self._root_pid is not None:
+            self._stopped |= tree.kill_below(self._root_pid)
+
     def await_saves(self, grace: Grace) -> None:
         stopping.await_saves(self._processes, grace)
 

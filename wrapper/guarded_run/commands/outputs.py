@@ -31,7 +31,6 @@ class Described(Struct, frozen=True):
     rank_files: tuple[RankFiles, ...] = ()
     needs_log_dir: bool = False  # torchrun would hide output in a temporary folder; set PET_LOG_DIR
     ends_with_a_rank: bool = False  # the command is a launcher that gives up when one rank dies
-    through_shell: bool = False  # so the exit code may be that of a pipe's end, or of a later line
 
 
 def describe(argv: Sequence[str], environ: Mapping[str, str], files: Files = NO_FILES) -> Described:
@@ -39,10 +38,9 @@ def describe(argv: Sequence[str], environ: Mapping[str, str], files: Files = NO_
     reading = read_command(argv, environ, files)
     job = reading.main
     logs = tuple(_shell_logs(reading.jobs))
-    through_shell = any(each.wrapper("shell") for each in reading.jobs)
     if job is None:
         seen = (call.name for job in reading.jobs for call in job.launchers)
-        return Described(Layout(), tuple(dict.fromkeys(seen)), logs, through_shell=through_shell)
+        return Described(Layout(), tuple(dict.fromkeys(seen)), logs)
     ranks, own, launcher = job_ranks(job, files), declared(job), job.launcher
     variables = job.context.variables
     gpus = visible_gpus(variables) or number(variables.get("SLURM_GPUS_ON_NODE"))
@@ -59,7 +57,7 @@ def describe(argv: Sequence[str], environ: Mapping[str, str], files: Files = NO_
     names = tuple(call.name for call in job.launchers)
     is_bare = bool(names) and len(reading.jobs) == 1 and job.wrapper("shell") is None
     gives_up = is_bare and all(_gives_up(job, call) for call in job.launchers)
-    return Described(layout, names, rank_files + logs, bool(hidden), gives_up, through_shell)
+    return Described(layout, names, rank_files + logs, bool(hidden), gives_up)
 
 
 def _shell_logs(jobs: Sequence[Job]) -> Iterator[RankFiles]:

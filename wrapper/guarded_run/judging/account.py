@@ -210,6 +210,8 @@ class Account:
                 self.facts["checkpoint_path"] = path
         elif mark.kind == "resume" and (step := step_in(line)) is not None:
             self.progress.resumed_from = step
+        elif mark.kind == "resume":
+            self.progress.says_resumed = True
         elif mark.kind == "training":
             self._tracker.training_starts(int(hit.pattern.groups(line)["steps"].replace(",", "")))
         elif mark.kind == "finished" and self._errors.ledger.finish():

@@ -49,6 +49,7 @@ class Progress(Struct, kw_only=True):
     rate: float | None = None  # steps a second
     non_finite_losses: int = 0  # in a row
     resumed_from: int | None = None  # the step at which the job said that it continues
+    says_resumed: bool = False  # the job said that it continues, but not at which step
     checkpoints: int = 0  # saves that the job announced
     checkpoint_step: int | None = None
     checkpoint_at: float | None = None

@@ -10,6 +10,7 @@ def enter_progress(attempt: Attempt, progress: Progress, clock_start: float) -> 
     attempt.total_steps, attempt.global_steps = progress.total, progress.is_global
     attempt.loss, attempt.rate = progress.loss, progress.rate
     attempt.checkpointed |= progress.checkpoints > 0
+    attempt.said_resumed = progress.says_resumed
     attempt.checkpoint_step = progress.checkpoint_step
     if progress.first_step_at is not None and progress.last_step_at is not None:
         attempt.first_step_at = attempt.first_step_at or clock_start + progress.first_step_at

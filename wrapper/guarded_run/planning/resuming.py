@@ -59,6 +59,7 @@ class Resumption:
     def __init__(self, earlier: Sequence[Attempt], has_checkpoint: bool | None) -> None:
         counted = [attempt for attempt in earlier if attempt.first_step is not None and attempt.global_steps]
         self._origin = counted[0].first_step if counted else None
+        self._always_loads = bool(counted) and counted[0].said_resumed  # as a base model is loaded
         self._total = counted[-1].total_steps if counted else None
         self._reached = max((attempt.last_step or 0 for attempt in counted), default=0)
         self._saved_step = next((a.checkpoint_step for a in reversed(earlier) if a.checkpoint_step), None)
@@ -74,6 +75,8 @@ class Resumption:
             return False
         if progress.total != self._total:  # a bar over the steps that remain
             return False
+        if progress.says_resumed and not progress.resumed_from and not self._always_loads:
+            return False  # it counts the steps of each start
         begin = max(progress.first_step, progress.resumed_from or 0)
         return begin < (self._saved_step or self._reached) and self._is_near_origin(begin)
 

@@ -1,7 +1,9 @@
 """Which processes on this node belong to an attempt."""
 
 import contextlib
+import glob
 import os
+import signal
 
 import psutil
 
@@ -25,6 +27,24 @@ def job_processes(tag: str, root_pid: int | None, *, search: bool = False) -> li
                     if _carries(process := psutil.Process(pid), tag):
                         found[pid] = process
     return [process for process in found.values() if is_alive(process)]
+
+
+def kill_below(root_pid: int) -> set[int]:
+    """Within a millisecond or so, where a search of all processes can take a second on a busy node.
+
+    It may miss some, so `job_processes` must still be asked.
+    """
+    found: set[int] = set()
+    parents = [root_pid]
+    while parents:
+        for listing in glob.iglob(f"/proc/{parents.pop()}/task/*/children"):
+            with contextlib.suppress(OSError), open(listing, "rb") as children:
+                parents += (new := set(map(int, children.read().split())) - found)
+                found |= new
+    for pid in found:
+        with contextlib.suppress(OSError):
+            os.kill(pid, signal.SIGKILL)
+    return found
 
 
 def _carries(process: psutil.Process, tag: str) -> bool:

@@ -14,13 +14,14 @@ _WIDTH = 200
 
 
 def where(attempt: Attempt) -> str:
-    rank = "rank not known" if attempt.rank is None else f"rank {attempt.rank}"
-    return f"{rank}, on {attempt.host}" if attempt.host else rank
+    has_ranks = attempt.stacks or (attempt.world_size or 0) > 1
+    rank = f"rank {attempt.rank}" if attempt.rank is not None else "rank not known" if has_ranks else ""
+    return ", ".join(filter(None, [rank, attempt.host and f"on {attempt.host}"]))
 
 
 def failure_line(attempt: Attempt) -> str:
     at = "" if attempt.last_step is None else f" after step {attempt.last_step}"
-    blamed = "" if attempt.cause in FROM_OUTSIDE else f" ({where(attempt)})"
+    blamed = "" if attempt.cause in FROM_OUTSIDE or not where(attempt) else f" ({where(attempt)})"
     return f"{attempt.cause}{blamed}{at}" + (f": {_short(attempt.headline)}" if attempt.headline else "")
 
 

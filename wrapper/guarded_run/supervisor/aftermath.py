@@ -12,12 +12,23 @@ from guarded_run.judging.advice import advice_for
 from guarded_run.judging.findings import Diagnosis
 from guarded_run.planning.attempts import enter_diagnosis
 from guarded_run.planning.policy import Plan, Situation, plan_next
+from guarded_run.records.markdown import failure_line
 from guarded_run.schedulers.protocol import Changes, Requeued, SchedulerError
 from guarded_run.supervisor.attempt import LiveAttempt
 from guarded_run.supervisor.run import Run
 
 _SCHEDULERS_DOING = FROM_OUTSIDE | {Cause.NODE_FAILURE}
 _OUR_TURN = 1.0  # a scheduler's TERM may reach the job before it reaches the guard
+
+
+def _how_to_start(program: str) -> str:
+    if " " in program:
+        return "The command is not read by a shell: leave out the quotes, or write bash -c '...'."
+    if "=" in program:
+        return "Set the variable in front of guarded-run, or write env NAME=value COMMAND."
+    if program.endswith((".py", ".sh")) and os.path.isfile(program):
+        return f"Name its interpreter: {'python' if program.endswith('.py') else 'bash'} {program}"
+    return "Check the program's name, its permissions and PATH."
 
 
 class Aftermath:
@@ -53,6 +64,8 @@ class Aftermath:
                 "It exited 0, but no progress followed this error; a pipe without `set -o pipefail` "
                 f"hides a failure: {last_errors[0].text}"
             )
+        if diagnosis.cause is Cause.DID_NOT_RESUME and (before := run.attempts[-2]).cause not in FROM_OUTSIDE:
+            attempt.advice.append(f"What had ended attempt {before.number}: {failure_line(before)}")
         has_failed = diagnosis.cause not in (Cause.NONE, Cause.CANCELLED)
         if has_failed and (run.relauncher.newest_checkpoint() or 0) > attempt.started_at:
             attempt.checkpointed = True
@@ -66,6 +79,8 @@ class Aftermath:
             run.relauncher.accept(proposal)
             attempt.corrections += proposal.corrections
         else:
+            if attempt.cause is Cause.WALLTIME and run.resumes():
+                attempt.advice = ["Run the command again to continue from its checkpoint."]
             attempt.corrections += [change for change in proposal.corrections if change.taken_back]
             resuming = run.relauncher.paste(resuming=True) if diagnosis.cause is not Cause.NONE else None
             run.recorder.summary.next_command = proposal.suggested_command or resuming
@@ -74,7 +89,7 @@ class Aftermath:
     async def _diagnose(self, live: LiveAttempt) -> Diagnosis:
         run, ending, attempt = self._run, live.ending, live.record
         if error := live.job.start_error:
-            advice: tuple[str, ...] = ("Check the program's name, its permissions and PATH.",)
+            advice: tuple[str, ...] = (_how_to_start(attempt.command[0]),)
             return Diagnosis(
                 cause=Cause.ENVIRONMENT, headline=f"{attempt.command[0]}: {error}", advice=advice
             )

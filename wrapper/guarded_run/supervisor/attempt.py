@@ -118,6 +118,9 @@ class LiveAttempt:
         if ending.by == "guard" and self._run.settings.observe:
             self._run.announcer.note(f"would end the attempt: {ending.cause}: {ending.headline}")
             return
+        # With other nodes the ranks must go first: they cannot always be reached without their launcher.
+        if ending.cause is Cause.DID_NOT_RESUME and not self._run.others:
+            self._node.kill_now()
         if ending.by == "guard" and ending.headline:
             self._run.announcer.say(f"{ending.headline}; stopping the job")
         if ending.verdict or (ending.by == "guard" and ending.cause):

@@ -89,9 +89,9 @@ class Supervisor:
         run.recorder.summary.verdict = None
         run.recorder.log("plan", action=plan.action, reason=plan.reason)
         if plan.action == "finish":
-            if attempt.total_steps and (attempt.last_step or 0) < min(
-                0.9 * attempt.total_steps, attempt.total_steps - 1
-            ):
+            # An epoch's last batches go unprinted: up to half of them, if every Nth is.
+            total, share = attempt.total_steps or 0, 0.9 if attempt.global_steps else 0.5
+            if (attempt.last_step or 0) < min(share * total, total - 1):
                 run.announcer.note(f"the job exited 0 at step {attempt.last_step} of {attempt.total_steps}")
             return
         failure = (
