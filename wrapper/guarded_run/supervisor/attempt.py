@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from guarded_run.cluster.this_node import ThisNode
 
 _TICK = 0.25
+_CALM_TICK = 1.0
 _TEARDOWN = 10.0
 _CHORES_EVERY = 0.9
 
@@ -203,10 +204,18 @@ class LiveAttempt:
             if self._would_restart(self):
                 self._end(Ending("guard"))
 
+    def _tick_length(self) -> float:
+        """Waking up is most of what a quiet guard costs, so it sleeps until the next look is due."""
+        run = self._run
+        if run.others or self._listener.is_urgent or self._ended.is_set():
+            return _TICK
+        due_in = min(self._lookout.judge.next_look - self._clock.now(), run.deadline.left() / 20)
+        return min(max(due_in, _TICK), _CALM_TICK)
+
     async def _tick_forever(self, tasks: TaskGroup) -> None:
         run, chores_at = self._run, 0.0
         while True:
-            await self._lookout.rest(_TICK)
+            await self._lookout.rest(self._tick_length())
             now = self._clock.now()
             run.announcer.service.watchdog()
             with run.announcer.contained("keeping the records"):

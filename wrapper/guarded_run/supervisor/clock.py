@@ -2,13 +2,13 @@
 
 import time
 
-_LONGEST_TICK = 1.5
+_LONGEST_TICK = 1.75
 
 
 class AttemptClock:
     """Seconds since the start, less the time in which the guard itself did not run, as after Ctrl-Z.
 
-    It must be read several times a second.
+    It must be read at least once a second.
     """
 
     def __init__(self) -> None:
