@@ -60,6 +60,7 @@ def test_a_correction_allows_a_restart():
 def test_an_error_is_retried_only_after_progress_and_while_it_gets_further():
     assert actions(failed("user-error", None)) == ["stop"]
     assert actions(failed("user-error", 10), failed("user-error", 11)) == ["restart", "stop"]
+    assert actions(failed("user-error", 10), failed("unknown", 10)) == ["restart", "stop"]
     assert actions(failed("user-error", 10), failed("user-error", 50)) == ["restart", "restart"]
 
 

@@ -122,6 +122,19 @@ def test_a_finished_runs_records_are_kept_when_its_folder_is_used_again(work):
     assert json.loads((work.run_dir / "earlier-1/summary.json").read_text())["outcome"] == "failed"
 
 
+@pytest.mark.parametrize(("last_step", "starts"), [(9, 1), (4, 2)])
+def test_a_requeue_after_success_repeats_only_unfinished_training(work, last_step, starts):
+    job = python(
+        "open('starts', 'a').write('x')\n"
+        f"for step in range(1, {last_step} + 1): print(f'step {{step}}/9 loss 0.5')\n"
+        "print('Saved checkpoint to out/last.pt')"
+    )
+    for restarts in "01":
+        work.env |= {"SLURM_JOB_ID": "7", "SLURM_RESTART_COUNT": restarts, "PATH": "/nonexistent"}
+        work.guard(job)
+    assert (len((work.path / "starts").read_text()), len(work.causes)) == (starts, starts)
+
+
 def test_a_run_goes_on_after_its_guard_was_killed_even_with_a_damaged_state(work):
     guard = work.start(train("--steps", "80"))
     wait_for(lambda: (work.path / "out/checkpoint.json").exists())

@@ -39,6 +39,7 @@ class _Case(Struct):
 # A response yields plans, best first. The first that budgets and circumstances allow is taken.
 _Response = Callable[[_Case], Iterator[Plan]]
 _RESTART = Plan("restart")
+_UNEXPLAINED = {Cause.USER_ERROR, Cause.UNKNOWN}  # one error, whether or not its message got through
 
 
 def _restart(case: _Case) -> Iterator[Plan]:
@@ -137,9 +138,8 @@ def plan_next(attempts: Sequence[Attempt], situation: Situation) -> Plan:
         return Plan("stop", "training had already finished")
 
     spent = Spent(attempts)
-    case = _Case(
-        attempt, situation, [failure for failure in spent.failures if failure.cause is attempt.cause]
-    )
+    alike = _UNEXPLAINED if attempt.cause in _UNEXPLAINED else {attempt.cause}
+    case = _Case(attempt, situation, [failure for failure in spent.failures if failure.cause in alike])
     plans = list(_RESPONSES[attempt.cause](case))
     if situation.corrected and plans[0].action == "stop" and attempt.cause is not Cause.DID_NOT_RESUME:
         plans.insert(0, _RESTART)  # a user's own correction may cure what no retry would

@@ -43,6 +43,25 @@ def safe_to_rerun(attempts: Sequence[Attempt], declared: bool, now: float) -> bo
     return resumes(attempts, declared) or work_at_stake(attempts, now) < LITTLE_TO_LOSE
 
 
+def left_early(attempt: Attempt) -> bool:
+    # An epoch's last batches go unprinted: up to half of them, if every Nth is.
+    total, share = attempt.total_steps or 0, 0.9 if attempt.global_steps else 0.5
+    return (attempt.last_step or 0) < min(share * total, total - 1)
+
+
+def nothing_to_gain(attempts: Sequence[Attempt], declared: bool, now: float) -> bool:
+    """Whether a command that has succeeded could only overwrite its results by running again.
+
+    Some scripts train in instalments: they exit 0 short of their total, and requeue the job.
+    """
+    if not attempts or left_early(attempts[-1]):
+        return False
+    last = attempts[-1]
+    at_last_step = last.global_steps and last.total_steps is not None and last.total_steps == last.last_step
+    is_trained = at_last_step and (last.checkpointed or last.loss is not None)
+    return is_trained or not safe_to_rerun(attempts, declared, now)
+
+
 def got_further(attempt: Attempt, earlier: Attempt) -> bool:
     if attempt.last_step is None or earlier.last_step is None:
         return attempt.checkpointed or attempt.last_step is not None

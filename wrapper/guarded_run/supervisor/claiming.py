@@ -13,7 +13,7 @@ from typing import NamedTuple
 from guarded_run.cluster.roles import Role
 from guarded_run.errors import EXIT_RUN_AGAIN, UsageError
 from guarded_run.locations import RUNS_FOLDER, user_state_dir
-from guarded_run.planning.resuming import safe_to_rerun
+from guarded_run.planning.resuming import nothing_to_gain
 from guarded_run.records.folder import RunFolder
 from guarded_run.records.lock import FolderLock
 from guarded_run.records.state import RunState
@@ -69,9 +69,8 @@ def _claim_in_series(path: Path, command: Sequence[str], scheduler: Scheduler) -
             if state.command == list(command):
                 ran_before = True
                 is_rerun = (scheduler.job_id, scheduler.restarts) != (state.job_id, state.job_restarts)
-                is_safe = safe_to_rerun(summary.attempts, state.settings.resumable, time.time())
-                if is_rerun and summary.outcome == "succeeded" and not is_safe:
-                    return Claim(folder, summary=summary, already_done=True)
+                if is_rerun and summary.outcome == "succeeded":
+                    return _open(folder, command, scheduler, is_rerun=True)
             continue
         if (
             state
@@ -84,7 +83,9 @@ def _claim_in_series(path: Path, command: Sequence[str], scheduler: Scheduler) -
     raise AssertionError
 
 
-def _open(folder: RunFolder, command: Sequence[str], scheduler: Scheduler) -> Claim:
+def _open(
+    folder: RunFolder, command: Sequence[str], scheduler: Scheduler, *, is_rerun: bool = False
+) -> Claim:
     folder.path.mkdir(mode=0o700, parents=True, exist_ok=True)
     is_ours = folder.lock.exists() or folder.state.exists()
     if not is_ours and any(path.exists() for path in _records(folder)):
@@ -96,8 +97,12 @@ def _open(folder: RunFolder, command: Sequence[str], scheduler: Scheduler) -> Cl
         with contextlib.suppress(OSError):  # on a full disk the lock must still mark the folder as ours
             (folder.path / ".gitignore").write_text("*\n")
     summary, state = _history(folder)
-    lock = FolderLock(folder, take_over=is_later_start(state, scheduler))
+    is_rerun |= is_later_start(state, scheduler)
+    lock = FolderLock(folder, take_over=is_rerun)
     _list_for_status(folder.path)
+    if is_rerun and summary and state and summary.outcome == "succeeded" and state.command == list(command):
+        is_done = nothing_to_gain(summary.attempts, state.settings.resumable, time.time())
+        return Claim(folder, lock, summary, state, already_done=is_done)
     if (
         summary
         and _goes_on(summary, state, scheduler)

@@ -11,7 +11,7 @@ from guarded_run.durations import format_duration
 from guarded_run.errors import EXIT_GAVE_UP, EXIT_RUN_AGAIN
 from guarded_run.planning.budgets import INTERRUPTIONS
 from guarded_run.planning.policy import Plan
-from guarded_run.planning.resuming import NOT_KNOWN_TO_RESUME, Resumption
+from guarded_run.planning.resuming import NOT_KNOWN_TO_RESUME, Resumption, left_early
 from guarded_run.records.markdown import failure_line
 from guarded_run.schedulers.protocol import SchedulerError
 from guarded_run.summary import Attempt, Outcome
@@ -89,9 +89,7 @@ class Supervisor:
         run.recorder.summary.verdict = None
         run.recorder.log("plan", action=plan.action, reason=plan.reason)
         if plan.action == "finish":
-            # An epoch's last batches go unprinted: up to half of them, if every Nth is.
-            total, share = attempt.total_steps or 0, 0.9 if attempt.global_steps else 0.5
-            if (attempt.last_step or 0) < min(share * total, total - 1):
+            if left_early(attempt):
                 run.announcer.note(f"the job exited 0 at step {attempt.last_step} of {attempt.total_steps}")
             return
         failure = (

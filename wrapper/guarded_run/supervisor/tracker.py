@@ -5,7 +5,7 @@ import time
 from guarded_run.causes import Cause
 from guarded_run.judging.findings import Progress
 from guarded_run.planning.attempts import enter_progress
-from guarded_run.planning.resuming import LITTLE_TO_LOSE, NOT_KNOWN_TO_RESUME, Resumption, work_at_stake
+from guarded_run.planning.resuming import LITTLE_TO_LOSE, Resumption, work_at_stake
 from guarded_run.process.grace import AT_ONCE
 from guarded_run.summary import HEARTBEAT, Attempt
 from guarded_run.supervisor.clock import AttemptClock
@@ -91,5 +91,5 @@ class Tracker:
             and not self._run.settings.observe
             and not self._run.resumes()
         ):
-            reason = self._run.relauncher.why_not_resumable() or NOT_KNOWN_TO_RESUME
+            reason = f"{self._run.relauncher.why_not_resumable()} (if it does resume, add --resumable)"
             self._run.announcer.note(f"after 10 minutes of steps a failure will not be retried: {reason}")
