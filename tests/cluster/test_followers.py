@@ -172,6 +172,7 @@ def test_connected_tasks_restart_together(work, start):
     struck = """if (task, attempt) == (1, 1):
             orders = next(pathlib.Path("run").rglob("head.json"))
             while b"one_job" not in orders.read_bytes(): time.sleep(0.05)
+            time.sleep(4)  # until its own guard has read that too
             raise ValueError("bad batch")"""
     guards = [start(index, setup=CONNECT, struck=struck, declared=False) for index in range(2)]
     await_file(work, "started-0-2", "started-1-2")
