@@ -69,7 +69,7 @@ def _claim_in_series(path: Path, command: Sequence[str], scheduler: Scheduler) -
             if state.command == list(command):
                 ran_before = True
                 is_rerun = (scheduler.job_id, scheduler.restarts) != (state.job_id, state.job_restarts)
-                if is_rerun and summary.outcome == "succeeded":
+                if is_rerun and _has_results(summary, state):
                     return _open(folder, command, scheduler, is_rerun=True)
             continue
         if (
@@ -100,7 +100,7 @@ def _open(
     is_rerun |= is_later_start(state, scheduler)
     lock = FolderLock(folder, take_over=is_rerun)
     _list_for_status(folder.path)
-    if is_rerun and summary and state and summary.outcome == "succeeded" and state.command == list(command):
+    if is_rerun and summary and state and state.command == list(command) and _has_results(summary, state):
         is_done = nothing_to_gain(summary.attempts, state.settings.resumable, time.time())
         return Claim(folder, lock, summary, state, already_done=is_done)
     if (
@@ -122,6 +122,14 @@ def _history(folder: RunFolder) -> tuple[Summary | None, RunState | None]:
 
 def is_later_start(state: RunState | None, scheduler: Scheduler) -> bool:
     return state is not None and state.job_id == scheduler.job_id and scheduler.restarts > state.job_restarts
+
+
+def _has_results(summary: Summary, state: RunState) -> bool:
+    """It succeeded after steps or a long run. Anything else, such as staging data, starts afresh."""
+    return summary.outcome == "succeeded" and (
+        any(attempt.last_step for attempt in summary.attempts)
+        or nothing_to_gain(summary.attempts, state.settings.resumable, time.time())
+    )
 
 
 def _goes_on(summary: Summary, state: RunState | None, scheduler: Scheduler) -> bool:
